@@ -48,7 +48,7 @@ void OpenBestGroups(const RouteArgs& args, const float* merits, bool* open) {
   for (int64_t i = 0; i < args.experts; ++i) open[i] = kept[i / size];
 }
 
-// Leaves the token's experts, in order, in its row of `slots`.
+// Leaves the token's experts, in order, in its row of `choices`.
 void Choose(const RouteArgs& args, int64_t token) {
   float scores[kMostExperts], merits[kMostExperts];
   bool open[kMostExperts], taken[kMostExperts];
@@ -62,17 +62,17 @@ void Choose(const RouteArgs& args, int64_t token) {
   for (int64_t i = 0; i < args.experts; ++i) total += taken[i] ? scores[i] : 0;
   for (int64_t i = 0, at = token * args.chosen; i < args.experts; ++i) {
     if (!taken[i]) continue;
-    args.slots[at] = i;
+    args.choices[at] = i;
     args.weights[at++] = (args.normalize ? scores[i] / total : scores[i]) * args.scale;
   }
 }
 
-// A counting sort, which turns each expert in `slots` into its pair's place.
-void SortByExpert(const RouteArgs& args) {
+// A counting sort, which gives each pair its place.
+void SortByExpert(const SortPairsArgs& args) {
   const int32_t pairs = *args.pairs = *args.rows * args.chosen;
   int32_t next[kMostExperts];
   std::fill_n(next, args.experts, 0);
-  for (int32_t pair = 0; pair < pairs; ++pair) ++next[args.slots[pair]];
+  for (int32_t pair = 0; pair < pairs; ++pair) ++next[args.choices[pair]];
   int32_t bands = 0;
   for (int32_t expert = 0, begin = 0; expert < args.experts; ++expert) {
     const int32_t count = next[expert], parts = CeilDiv(count, kBandRows);
@@ -87,7 +87,7 @@ void SortByExpert(const RouteArgs& args) {
   }
   args.bands[0] = bands;
   for (int32_t pair = 0; pair < pairs; ++pair) {
-    args.slots[pair] = next[args.slots[pair]]++;
+    args.slots[pair] = next[args.choices[pair]]++;
     args.sources[args.slots[pair]] = pair / args.chosen;
   }
 }
@@ -96,6 +96,9 @@ void SortByExpert(const RouteArgs& args) {
 
 void Route(const RouteArgs& args, Team& team) {
   team.ForEach(*args.rows, [&](int64_t token) { Choose(args, token); });
+}
+
+void SortPairs(const SortPairsArgs& args, Team& team) {
   team.ForEach(1, [&](int64_t) { SortByExpert(args); });
 }
 

@@ -104,7 +104,7 @@ ops:
   - name: linear_float
     doc: >
       Multiplies rows by a matrix from pack_float, adds the bias and scales the result.
-      With `bands` from route, each row meets its own expert's matrix.
+      With `bands` from sort_pairs, each row meets its own expert's matrix.
     args:
       rows: i32[1]
       x: f32[capacity, depth]
@@ -144,10 +144,7 @@ ops:
       - panels % BLOCK_PANELS == 0 and depth <= head_dim and width <= panels * PANEL
 
   - name: route
-    doc: >
-      Chooses each token's experts, and sorts the (token, expert) pairs by expert. Pair `p` copies token `sources[p]`,
-      and a token's pairs are `slots[token]`, in expert order. `bands` starts with the count of the rows that follow,
-      each an (expert, first pair, end pair).
+    doc: Chooses each token's experts, and lists them in order.
     args:
       rows: i32[1]
       logits: f32[capacity, experts]
@@ -158,13 +155,24 @@ ops:
       normalize: bool
       scale: float
       weights: mut f32[capacity, chosen]
+      choices: mut i32[capacity, chosen]
+    require:
+      - experts <= 4096 and experts % groups == 0 and 0 < chosen <= kept_groups * (experts // groups) <= experts
+
+  - name: sort_pairs
+    doc: >
+      Sorts the (token, expert) pairs by expert. Pair `p` copies token `sources[p]`, and a token's pairs are
+      `slots[token]`. `bands` starts with the count of the rows that follow, each an (expert, first pair, end pair).
+    args:
+      rows: i32[1]
+      choices: i32[capacity, chosen]
+      experts: int
       slots: mut i32[capacity, chosen]
       pairs: mut i32[1]
       sources: mut i32[most_pairs]
       bands: mut i32[most_bands, 3]
     require:
-      - experts <= 4096 and experts % groups == 0 and 0 < chosen <= kept_groups * (experts // groups) <= experts
-      - most_pairs == capacity * chosen and most_bands > experts + most_pairs // BAND_ROWS
+      - experts <= 4096 and most_pairs == capacity * chosen and most_bands > experts + most_pairs // BAND_ROWS
 
   - name: combine
     doc: Sums each token's pairs, times their weights, in expert order. With `add`, adds that to `out`.

@@ -2,6 +2,8 @@ load("@rules_python//python:defs.bzl", "py_library")
 load("//npu/kernels:defs.bzl", "kernel_libraries")
 load("//tools/bazel:pytest.bzl", "pytest_test")
 
+package(default_visibility = ["//npu:__subpackages__"])
+
 py_library(
     name = "tiny",
     testonly = True,

@@ -30,10 +30,10 @@ def probe(monkeypatch):
     """Generates from PROMPT behind other prompts, and returns its tokens and the logits that each was drawn from."""
     seen = []
 
-    def spy(logits, sampling, *arguments, **keywords):
-        if sampling is PROBE:
+    def spy(logits, draw):
+        if draw.top_k == PROBE.top_k:
             seen.append(logits.tobytes())
-        return sample(logits, sampling, *arguments, **keywords)
+        return sample(logits, draw)
 
     def run(llm, others=()):
         seen.clear()
@@ -70,7 +70,7 @@ def test_prefix_reuse(load, probe):
 
 def test_preemption(load, probe):
     alone = load(threads=2)
-    page_bytes = alone._placement.cache_bytes // alone._placement.limits.pages
+    page_bytes = alone._runtime.placement.cache_bytes // alone._runtime.placement.limits.pages
     llm = load(threads=2, kv_cache_bytes=24 * page_bytes, max_context=320)
     assert probe(llm, OTHERS[:3]) == probe(alone)
     assert llm._engine.scheduler.preemptions

@@ -8,7 +8,7 @@ import torch
 from treadle.backends.cpu import _bindings as ops
 from treadle.backends.cpu.backend import CpuBackend
 from treadle.backends.cpu.library import Kernels, supported_instruction_sets
-from treadle.backends.interface import Experts, Formats, Heads, LatentHeads, Layout, Norm, Projection, Routing
+from treadle.backends.interface import Formats, Heads, LatentHeads, Layout, Norm, Projection, Routing
 from treadle.backends.reference import ReferenceBackend
 from treadle.quant import int8
 from treadle.step import PAGE_SIZE, Limits, Step, pages_for
@@ -154,9 +154,13 @@ def mixture(routing, count=12, width=21, inner=19):
 
     def build(b):
         first = b.matrix(Layout(inputs=width, outputs=(inner, inner), count=count, gate="silu"), gated)
-        experts = Experts(routing, bias, first, b.matrix(Layout(inputs=inner, outputs=(width,), count=count), down))
+        second = b.matrix(Layout(inputs=inner, outputs=(width,), count=count), down)
         return lambda _, x: b.experts(
-            x, b.linear(x, matrix(b, router, exact=True)), experts, x if bias is None else None
+            x,
+            b.route(b.linear(x, matrix(b, router, exact=True)), routing, bias),
+            first,
+            second,
+            x if bias is None else None,
         )
 
     return build

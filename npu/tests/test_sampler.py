@@ -1,12 +1,17 @@
 import numpy as np
 import pytest
 
-from treadle.engine.sampler import sample
+from treadle.engine import sampler
 from treadle.settings import Sampling
+from treadle.step import Draw
 from treadle_common.errors import TreadleError, UserError
 
 LOGITS = np.random.default_rng(0).normal(size=61).astype(np.float32) * 2
 DRAWS = 4000
+
+
+def sample(logits, sampling, *key):
+    return sampler.sample(logits, Draw(sampling.temperature, sampling.top_k, sampling.top_p, sampler.noise(*key)))
 
 
 def expected_shares(logits, temperature, top_k=0, top_p=1.0):

@@ -8,7 +8,7 @@ import torch
 from treadle.backends.interface import Backend, Formats
 from treadle.models.spec import MatrixSpec, Spec
 from treadle.quant.int8 import BYTES_PER_WEIGHT
-from treadle.settings import Settings
+from treadle.settings import BackendName, Settings
 from treadle.step import PAGE_SIZE, Limits, pages_for
 from treadle_common import host
 from treadle_common.errors import UserError
@@ -16,12 +16,13 @@ from treadle_common.errors import UserError
 _log = logging.getLogger("treadle")
 
 _DEFAULT_CACHE_BYTES = 4 << 30
+_OWN_BACKENDS: dict[str, BackendName] = {"cpu": "cpu", "cuda": "cuda", "npu": "ascend"}
 
 
 @dataclass(frozen=True)
 class Placement:
     device: torch.device
-    on_kernels: bool
+    backend: BackendName
     threads: int
     formats: Formats
     limits: Limits
@@ -57,8 +58,8 @@ def context_for(settings: Settings, spec: Spec) -> int:
 def place(spec: Spec, stored: torch.dtype, settings: Settings) -> Placement:
     device, formats = _device(settings), formats_for(settings, stored)
     on_cpu, int8 = device.type == "cpu", formats.int8
-    on_kernels = on_cpu and settings.backend != "reference"
-    held = stored if on_kernels and formats.dtype == torch.float32 else formats.dtype
+    backend = _OWN_BACKENDS[device.type] if settings.backend == "auto" else settings.backend
+    held = stored if backend == "cpu" and formats.dtype == torch.float32 else formats.dtype
     each = BYTES_PER_WEIGHT if int8 else held.itemsize
     matrices = (weight for weight in spec.weights() if isinstance(weight, MatrixSpec))
     weight_bytes = int(sum(matrix.size * (held.itemsize if matrix.exact else each) for matrix in matrices))
@@ -72,7 +73,7 @@ def place(spec: Spec, stored: torch.dtype, settings: Settings) -> Placement:
     limits = _limits(spec, settings, page_bytes, spare=memory - weight_bytes)
     return Placement(
         device=device,
-        on_kernels=on_kernels,
+        backend=backend,
         threads=threads_for(settings.threads),
         formats=formats,
         limits=limits,
@@ -85,10 +86,20 @@ def place(spec: Spec, stored: torch.dtype, settings: Settings) -> Placement:
 
 def make_backend(placement: Placement, settings: Settings) -> Backend:
     # Imported late, so that the reference backend runs from a checkout whose kernels were never built.
-    if placement.on_kernels:
+    if placement.backend == "cpu":
         from treadle.backends.cpu.backend import CpuBackend
 
         return CpuBackend(placement.formats, placement.limits, placement.threads, settings.exe_mode == "eager")
+    if placement.backend == "ascend":
+        from treadle.backends.ascend.backend import AscendBackend
+
+        return AscendBackend(
+            placement.formats, placement.limits, placement.device, settings.exe_mode, settings.switches
+        )
+    if placement.backend == "cuda":
+        from treadle.backends.cuda.backend import CudaBackend
+
+        return CudaBackend(placement.formats, placement.limits, placement.device, settings.exe_mode == "eager")
     from treadle.backends.reference import ReferenceBackend
 
     return ReferenceBackend(placement.formats, placement.limits, placement.device)

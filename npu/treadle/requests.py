@@ -5,10 +5,10 @@ import os
 from collections.abc import Sequence, Set
 
 from treadle.engine.request import Request
-from treadle.engine.sampler import sample
+from treadle.engine.sampler import noise, sample
 from treadle.outputs import FinishReason, Output, Piece
 from treadle.settings import Sampling
-from treadle.step import Logits
+from treadle.step import Draw, Logits
 from treadle.text.stream import TextStream
 from treadle.text.tokenizer import Tokenizer
 
@@ -41,9 +41,16 @@ class Generation(Request):
         self._texts: list[str] = []
         self._pieces = pieces
 
+    def draw(self, position: int) -> Draw:
+        sampling = self._sampling
+        chance = noise(self._seed, 0, position) if sampling.temperature else 0.0
+        return Draw(sampling.temperature, sampling.top_k, sampling.top_p, chance)
+
     def receive(self, logits: Logits) -> None:
+        self.receive_token(sample(logits[0], self.draw(len(self.token_ids))))
+
+    def receive_token(self, token_id: int) -> None:
         position = len(self.token_ids)
-        token_id = sample(logits[0], self._sampling, self._seed, choice=0, position=position)
         is_eos = token_id in self._eos_ids
         is_last = is_eos or position + 1 == self._most_tokens
         text = self._stream.push([] if is_eos else [token_id], is_last)

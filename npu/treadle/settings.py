@@ -3,8 +3,8 @@
 import math
 import numbers
 import typing
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 from treadle_common.errors import UserError
@@ -12,8 +12,8 @@ from treadle_common.errors import UserError
 Quant = Literal["auto", "none", "int8"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Device = Literal["auto", "cpu", "cuda", "npu"]
-BackendName = Literal["auto", "cpu", "reference"]
-ExeMode = Literal["replay", "eager"]
+BackendName = Literal["auto", "cpu", "cuda", "ascend", "reference"]
+ExeMode = Literal["replay", "eager", "ge_graph", "npugraph_ex", "acl_graph"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +30,8 @@ class Settings:
     kv_cache_bytes: int | None = None
     max_batch_size: int = 64
     max_step_tokens: int = 512
+    switches: Mapping[str, object] = field(default_factory=dict)
+    """A recipe's feature switches, under their own names."""
 
     def __post_init__(self) -> None:
         for name, hint in typing.get_type_hints(Settings).items():
@@ -37,7 +39,7 @@ class Settings:
             if typing.get_origin(hint) is Literal:
                 if value not in choices:
                     raise UserError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
-            elif value is not None or type(None) not in choices:
+            elif int in (hint, *choices) and (value is not None or hint is int):
                 _check_integer(name, value, minimum=1)
 
 

@@ -18,6 +18,8 @@ Rows: TypeAlias = Any
 Cache: TypeAlias = Any
 """One layer's pages."""
 
+RowsFunction = Callable[..., Sequence[torch.Tensor]]
+
 Gate = Literal["silu", "gelu"]
 
 
@@ -113,16 +115,30 @@ class Routing:
 
 
 @dataclass(frozen=True)
-class Experts:
-    routing: Routing
-    choice_bias: torch.Tensor | None
-    """Added to the scores for choosing, and not for weighting."""
-    gated: Matrix
-    down: Matrix
+class Choices:
+    """Each token's experts, as `[tokens, chosen]`."""
+
+    weights: Rows
+    """float32"""
+    experts: Rows
+    """int32"""
+
+
+@dataclass(frozen=True)
+class Room:
+    """What rows that do not exist yet will need."""
+
+    most_rows: int
+    width: int
+    dtype: torch.dtype = torch.float32
+    """On a backend that sets memory aside, whose activations are float32."""
 
 
 class Backend(abc.ABC):
-    """Fused operators and their storage. A `residual` is added to the result, and may be overwritten."""
+    """Fused operators and their storage. A `residual` is added to the result, and may be overwritten.
+
+    A step has a token or more, but from `output_rows` or `apply` on, an operator may be given no rows.
+    """
 
     description: str
     """The device and kernels, for the user."""
@@ -169,7 +185,11 @@ class Backend(abc.ABC):
         """Cuts a row into one head for each matrix, and multiplies each head's first values by its own."""
 
     @abc.abstractmethod
-    def experts(self, x: Rows, router_logits: Rows, experts: Experts, residual: Rows | None = None) -> Rows:
+    def route(self, logits: Rows, routing: Routing, choice_bias: torch.Tensor | None) -> Choices:
+        """`choice_bias` is added to the scores for choosing, and not for weighting."""
+
+    @abc.abstractmethod
+    def experts(self, x: Rows, choices: Choices, gated: Matrix, down: Matrix, residual: Rows | None = None) -> Rows:
         """The weighted sum of the answers of each token's chosen experts."""
 
     @abc.abstractmethod
@@ -199,3 +219,13 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def output_rows(self, batch: Batch, x: Rows) -> Rows:
         """Keeps the tokens whose logits are wanted."""
+
+    # Plain torch between operators, which is how ranks exchange rows. These two suit a backend whose rows are tensors.
+
+    def token_ids(self, batch: Batch) -> Rows:
+        """Integers, `[tokens, 1]`."""
+        return batch.token_ids[:, None]
+
+    def apply(self, function: RowsFunction, inputs: Sequence[Rows], rooms: Sequence[Room]) -> Sequence[Rows]:
+        """Calls `function` in each step on the inputs' tensors. It returns a tensor for each room."""
+        return function(*inputs)

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from treadle.backends.interface import (
     Backend,
-    Experts,
+    Choices,
     Formats,
     Heads,
     LatentHeads,
@@ -18,6 +18,7 @@ from treadle.backends.interface import (
     Matrix,
     Norm,
     Projection,
+    Routing,
 )
 from treadle.quant import int8
 from treadle.step import PAGE_SIZE, Limits, Logits, RunStep, Step
@@ -98,13 +99,25 @@ class ReferenceBackend(Backend):
         heads = x.float().unflatten(1, (matrix.layout.count, -1))[..., : matrix.layout.inputs]
         return self._finish(torch.einsum("thi,hoi->tho", heads, matrix.tensors["weight"]).flatten(1))
 
-    def experts(self, x: Tensor, router_logits: Tensor, experts: Experts, residual: Tensor | None = None) -> Tensor:
-        weights, chosen = _route(router_logits, experts)
+    def route(self, logits: Tensor, routing: Routing, choice_bias: Tensor | None) -> Choices:
+        scores = logits.float().sigmoid() if routing.sigmoid else logits.float().softmax(-1)
+        groups = (scores if choice_bias is None else scores + choice_bias).unflatten(1, (routing.groups, -1))
+        group_merits = groups.topk(min(2, groups.shape[-1])).values.sum(-1)
+        closed = torch.ones_like(group_merits).scatter(1, group_merits.topk(routing.kept_groups).indices, 0).bool()
+        chosen = groups.masked_fill(closed[..., None], -torch.inf).flatten(1).topk(routing.chosen).indices
+        weights = scores.gather(1, chosen)
+        if routing.normalize:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return Choices(weights * routing.scale, chosen.int())
+
+    def experts(
+        self, x: Tensor, choices: Choices, gated: Matrix, down: Matrix, residual: Tensor | None = None
+    ) -> Tensor:
         total = torch.zeros_like(x, dtype=torch.float32)
-        for expert in chosen.unique().tolist():
-            tokens, places = torch.where(chosen == expert)
-            answers = _multiply(_multiply(x[tokens], experts.gated, expert), experts.down, expert)
-            total[tokens] += answers * weights[tokens, places, None]
+        for expert in choices.experts.unique().tolist():
+            tokens, places = torch.where(choices.experts == expert)
+            answers = _multiply(_multiply(x[tokens], gated, expert), down, expert)
+            total[tokens] += answers * choices.weights[tokens, places, None]
         return self._finish(total, residual)
 
     def rope_angles(self, batch: _Batch, frequencies: Tensor, magnitude: float) -> Tensor:
@@ -169,19 +182,6 @@ def _multiply(x: Tensor, matrix: Matrix, index: int) -> Tensor:
         return y
     gate, up = y.chunk(2, dim=-1)
     return (functional.silu(gate) if layout.gate == "silu" else functional.gelu(gate, approximate="tanh")) * up
-
-
-def _route(logits: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
-    """The weights and the experts, each `[tokens, chosen]`."""
-    routing = experts.routing
-    scores = logits.float().sigmoid() if routing.sigmoid else logits.float().softmax(-1)
-    merits = scores if experts.choice_bias is None else scores + experts.choice_bias
-    groups = merits.unflatten(1, (routing.groups, -1))
-    group_merits = groups.topk(min(2, groups.shape[-1])).values.sum(-1)
-    closed = torch.ones_like(group_merits).scatter(1, group_merits.topk(routing.kept_groups).indices, 0).bool()
-    chosen = groups.masked_fill(closed[..., None], -torch.inf).flatten(1).topk(routing.chosen).indices
-    weights = scores.gather(1, chosen)
-    return (weights / (weights.sum(-1, keepdim=True) + 1e-20) if routing.normalize else weights) * routing.scale, chosen
 
 
 def _turn(heads: Tensor, angles: Tensor) -> Tensor:

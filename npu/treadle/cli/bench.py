@@ -50,7 +50,7 @@ def _measure(options: Options, peer: LlamaCpp | None) -> dict[str, Any]:
     llm = options.model.load()
     if max(options.prompt_tokens, options.new_tokens) >= llm.max_context:
         raise UserError(f"--prompt-tokens and --new-tokens must be less than the context of {llm.max_context}")
-    placement, ours = llm._placement, speed.Workloads(llm, llm._source.spec.vocabulary)
+    placement, ours = llm._runtime.placement, speed.Workloads(llm, llm._runtime.source.spec.vocabulary)
     workloads = {
         "prefill": (ours.prefill, options.prompt_tokens, (options.prompt_tokens, 0)),
         "decode": (ours.decode, options.new_tokens, (0, options.new_tokens)),

@@ -38,7 +38,7 @@ def run(argv: list[str]) -> None:
     text, size = read_text(options.text_file), options.window
     # With a baseline, which is the one that may come from the hub, --revision is the baseline's.
     llm = dataclasses.replace(options.model, revision=None if options.baseline else options.model.revision).load()
-    if llm._source.manifest and not options.baseline:
+    if llm._runtime.source.manifest and not options.baseline:
         raise UserError(f"{options.model.model} is converted; name the model that it came from with --baseline")
     if size > llm.max_context:
         raise UserError(f"--window {size} is more than the context of {llm.max_context} tokens")
@@ -70,8 +70,8 @@ def _baseline(options: Options, llm: "LLM") -> "LLM":
     baseline = dataclasses.replace(
         flags, quant="none", dtype="float32", max_context=options.window, kv_cache_bytes=None
     ).load()
-    if baseline._source.manifest:
+    if baseline._runtime.source.manifest:
         raise UserError(f"{flags.model} is converted; name the model that it came from with --baseline")
-    if baseline._source.spec.vocabulary != llm._source.spec.vocabulary:
+    if baseline._runtime.source.spec.vocabulary != llm._runtime.source.spec.vocabulary:
         raise UserError(f"{flags.model} and {options.model.model} have different vocabularies")
     return baseline

@@ -11,6 +11,7 @@ from treadle_common.flags import flag
 
 if TYPE_CHECKING:
     from treadle.llm import LLM
+    from treadle.runtime import Runtime
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +38,9 @@ class ModelFlags(SourceFlags):
 
     def load(self) -> "LLM":
         return treadle.LLM(**dataclasses.asdict(self))
+
+    def runtime(self) -> "Runtime":
+        return self.load()._runtime
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,11 +2,25 @@
 
 import collections
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from treadle.engine.request import Request
+from treadle.engine.sampler import NOT_FINITE
 from treadle.engine.scheduler import Scheduler
 from treadle.step import Limits, RunStep, Step
 from treadle_common.errors import TreadleError
+
+
+@dataclass(frozen=True)
+class Load:
+    """What the engine holds now, and two running totals."""
+
+    running: int
+    waiting: int
+    free_pages: int
+    pages: int
+    preemptions: int
+    reused_tokens: int
 
 
 class Engine:
@@ -29,6 +43,15 @@ class Engine:
         """The next step drops them. Safe from any thread, and from the garbage collector in the middle of a step."""
         self._cancelled.extend(requests)
 
+    @property
+    def has_work(self) -> bool:
+        """Whether a step would run or drop anything."""
+        return bool(self._live)
+
+    def load(self) -> Load:
+        s = self.scheduler
+        return Load(len(s._running), len(s._waiting), s.pool.available, s.pool.total, s.preemptions, s.reused_tokens)
+
     def step(self) -> int:
         """Runs one batch, and returns how many tokens it held."""
         if self._stepping:
@@ -50,6 +73,8 @@ class Engine:
             step.positions += range(start, end)
             step.table_starts += [len(step.page_tables)] * count
             step.page_tables += request.pages
+        draws = [r.draw(p + 1) for r, count in chunks for p in range(r.wanted, r.computed + count)]
+        step.draws = None if None in draws else [draw for draw in draws if draw]
         logits = self._run_step(step)
 
         row = 0
@@ -58,7 +83,12 @@ class Engine:
             if (outputs := request.computed - request.wanted) > 0:
                 self._receiving = request
                 try:
-                    request.receive(logits[row : row + outputs])
+                    if logits.ndim == 2:
+                        request.receive(logits[row : row + outputs])
+                    elif logits[row] < 0:
+                        raise TreadleError(NOT_FINITE)
+                    else:
+                        request.receive_token(int(logits[row]))
                 except TreadleError as error:
                     request.error = error
                 request.wanted += outputs

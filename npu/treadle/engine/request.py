@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Iterable
 
-from treadle.step import Logits
+from treadle.step import Draw, Logits
 from treadle_common.errors import TreadleError
 
 
@@ -28,3 +28,11 @@ class Request(abc.ABC):
     @abc.abstractmethod
     def receive(self, logits: Logits) -> None:
         """Takes the logits of the positions from `wanted` on. To keep running, it appends to `token_ids`."""
+
+    def draw(self, position: int) -> Draw | None:
+        """How the device may choose the token for `position` itself. None if the request must see the logits."""
+        return None
+
+    def receive_token(self, token_id: int) -> None:
+        """In place of `receive`, takes the token that `draw` led to."""
+        raise NotImplementedError

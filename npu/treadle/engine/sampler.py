@@ -5,9 +5,10 @@ import hashlib
 import numpy as np
 import numpy.typing as npt
 
-from treadle.settings import Sampling
-from treadle.step import Logits
+from treadle.step import Draw, Logits
 from treadle_common.errors import TreadleError
+
+NOT_FINITE = "the model's logits are not finite: its weights are damaged, or its dtype is too narrow"
 
 
 def noise(seed: int, choice: int, position: int) -> float:
@@ -16,26 +17,26 @@ def noise(seed: int, choice: int, position: int) -> float:
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
 
-def sample(logits: Logits, sampling: Sampling, seed: int, choice: int, position: int) -> int:
+def sample(logits: Logits, draw: Draw) -> int:
     """Applies temperature, top-k and top-p, in that order, to `[vocabulary]` logits. Ties go to the lower id."""
     best = int(logits.argmax())
     if not np.isfinite(logits[best]):
-        raise TreadleError("the model's logits are not finite: its weights are damaged, or its dtype is too narrow")
+        raise TreadleError(NOT_FINITE)
     # A smaller temperature rounds to 0 in float32.
-    if sampling.temperature < 1e-30:
+    if draw.temperature < 1e-30:
         return best
 
-    ids = _likeliest(logits, sampling.top_k) if 0 < sampling.top_k < len(logits) else None
+    ids = _likeliest(logits, draw.top_k) if 0 < draw.top_k < len(logits) else None
     weights = (logits if ids is None else logits[ids]) - logits[best]
     # The floor changes no sum, and keeps overflow and slow subnormal numbers away.
-    np.maximum(weights, np.float32(max(-80 * sampling.temperature, -1e38)), out=weights)
-    weights *= np.float32(1 / sampling.temperature)
+    np.maximum(weights, np.float32(max(-80 * draw.temperature, -1e38)), out=weights)
+    weights *= np.float32(1 / draw.temperature)
     np.exp(weights, out=weights)
-    if sampling.top_p < 1:
-        nucleus = _nucleus(weights, sampling.top_p)
+    if draw.top_p < 1:
+        nucleus = _nucleus(weights, draw.top_p)
         ids, weights = nucleus if ids is None else ids[nucleus], weights[nucleus]
     totals = weights.cumsum(dtype=np.float64)
-    drawn = int(totals.searchsorted(noise(seed, choice, position) * totals[-1], side="right"))
+    drawn = int(totals.searchsorted(draw.noise * totals[-1], side="right"))
     return drawn if ids is None else int(ids[drawn])
 
 

@@ -1,6 +1,6 @@
 """The one decoder, written against the backend's operators."""
 
-from treadle.backends.interface import Batch, Experts, Rows
+from treadle.backends.interface import Batch, Rows
 from treadle.models.spec import AttentionSpec, FeedForwardSpec, LatentAttentionSpec, LayerSpec, MixtureSpec, Spec
 from treadle.models.weights import Weights
 
@@ -105,12 +105,11 @@ class _Mixture:
     def __init__(self, spec: MixtureSpec, weights: Weights) -> None:
         self._backend = weights.backend
         self._router = weights.matrix(spec.router)
-        bias = weights.vector(spec.choice_bias) if spec.choice_bias else None
-        self._experts = Experts(
-            spec.routing, bias, weights.matrix(spec.experts.gated), weights.matrix(spec.experts.down)
-        )
+        self._routing, self._bias = spec.routing, weights.vector(spec.choice_bias) if spec.choice_bias else None
+        self._gated, self._down = weights.matrix(spec.experts.gated), weights.matrix(spec.experts.down)
         self._shared = spec.shared and _FeedForward(spec.shared, weights)
 
     def __call__(self, x: Rows, residual: Rows | None) -> Rows:
-        routed = self._backend.experts(x, self._backend.linear(x, self._router), self._experts, residual)
+        choices = self._backend.route(self._backend.linear(x, self._router), self._routing, self._bias)
+        routed = self._backend.experts(x, choices, self._gated, self._down, residual)
         return self._shared(x, routed) if self._shared else routed

@@ -1,6 +1,9 @@
 """Each operator as calls of the C++ kernels, run one by one or recorded once and replayed."""
 
+import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +16,7 @@ from treadle.backends.cpu.memory import BufferPool, reserve
 from treadle.backends.cpu.packing import Packer
 from treadle.backends.interface import (
     Backend,
-    Experts,
+    Choices,
     Formats,
     Heads,
     LatentHeads,
@@ -21,6 +24,9 @@ from treadle.backends.interface import (
     Matrix,
     Norm,
     Projection,
+    Room,
+    Routing,
+    RowsFunction,
 )
 from treadle.step import PAGE_SIZE, Limits, Logits, RunStep, Step
 from treadle_common.errors import UserError
@@ -46,7 +52,7 @@ class CpuBackend(Backend):
         self._kernels = Kernels(threads)
         self._packer = Packer(self._kernels, formats)
         self._eager = eager
-        self._recording: list[abi.Call] = []
+        self._recording: list[abi.Call | Callable[[], None]] = []
         self._buffers = BufferPool()
         self._attention_scratch = reserve((1 << 22,), torch.float32)
         self.is_tuned = self._kernels.instruction_set != "portable"
@@ -82,11 +88,17 @@ class CpuBackend(Backend):
         if self._eager:
             return run_eagerly
         logits = forward(batch).data.numpy()
-        program, self._recording = Program(self._recording), []
+        stretches: list[Callable[[], None]] = []
+        for is_native, calls in itertools.groupby(self._recording, lambda call: isinstance(call, abi.Call)):
+            stretch: list[Any] = list(calls)
+            stretches += [functools.partial(kernels.replay, Program(stretch))] if is_native else stretch
+        # Another recording may run while this one waits in `apply`, so it gets buffers of its own.
+        self._recording, self._buffers = [], BufferPool()
 
         def replay(step: Step) -> Logits:
             batch.fill(step)
-            kernels.replay(program)
+            for stretch in stretches:
+                stretch()
             return logits[: len(step.output_rows)]
 
         return replay
@@ -117,20 +129,24 @@ class CpuBackend(Backend):
         self._emit(ops.linear_heads(x.count, x.heads(heads), matrix.tensors["weight"], out.heads(heads)))
         return out
 
-    def experts(self, x: Rows, router_logits: Rows, experts: Experts, residual: Rows | None = None) -> Rows:
-        routing, most_pairs = experts.routing, len(x.data) * experts.routing.chosen
-        weights, slots = self._like(x, routing.chosen), self._like(x, routing.chosen, dtype=torch.int32)
+    def route(self, logits: Rows, routing: Routing, choice_bias: Tensor | None) -> Choices:
+        weights, experts = self._like(logits, routing.chosen), self._like(logits, routing.chosen, dtype=torch.int32)
+        rules = (routing.sigmoid, choice_bias, routing.groups, routing.kept_groups, routing.normalize, routing.scale)
+        self._emit(ops.route(logits.count, logits.data, *rules, weights.data, experts.data))
+        return Choices(weights, experts)
+
+    def experts(self, x: Rows, choices: Choices, gated: Matrix, down: Matrix, residual: Rows | None = None) -> Rows:
+        chosen, count = choices.experts.data, down.layout.count
         # Not from the pool: kernels size their loops by these two, so they must be written only once in a step.
         pairs = reserve((1,), torch.int32)
-        bands = reserve((experts.down.layout.count + most_pairs // ops.BAND_ROWS + 1, 3), torch.int32)
-        sources = Rows(pairs, self._buffers, (most_pairs,), torch.int32)
-        choice = (routing.sigmoid, experts.choice_bias, routing.groups, routing.kept_groups, routing.normalize)
-        outputs = (weights.data, slots.data, pairs, sources.data, bands)
-        self._emit(ops.route(x.count, router_logits.data, *choice, routing.scale, *outputs))
-        inner = self.linear(self._gather(pairs, sources.data, x.data), experts.gated, bands=bands)
-        answers = self.linear(inner, experts.down, bands=bands)
-        out = residual or self._like(x, experts.down.layout.width)
-        self._emit(ops.combine(x.count, answers.data, weights.data, slots.data, out is residual, out.data))
+        bands = reserve((count + chosen.numel() // ops.BAND_ROWS + 1, 3), torch.int32)
+        slots = self._like(x, chosen.shape[1], dtype=torch.int32)
+        sources = Rows(pairs, self._buffers, (chosen.numel(),), torch.int32)
+        self._emit(ops.sort_pairs(x.count, chosen, count, slots.data, pairs, sources.data, bands))
+        inner = self.linear(self._gather(pairs, sources.data, x.data), gated, bands=bands)
+        answers = self.linear(inner, down, bands=bands)
+        out = residual or self._like(x, down.layout.width)
+        self._emit(ops.combine(x.count, answers.data, choices.weights.data, slots.data, out is residual, out.data))
         return out
 
     def rope_angles(self, batch: Batch, frequencies: Tensor, magnitude: float) -> Rows:
@@ -177,6 +193,33 @@ class CpuBackend(Backend):
 
     def output_rows(self, batch: Batch, x: Rows) -> Rows:
         return self._gather(batch.outputs, batch.output_rows, x.data)
+
+    def token_ids(self, batch: Batch) -> Rows:
+        out = Rows(batch.tokens, self._buffers, (1,), torch.int32)
+        out.data = batch.token_ids[:, None]
+        return out
+
+    def apply(self, function: RowsFunction, inputs: Sequence[Rows], rooms: Sequence[Room]) -> Sequence[Rows]:
+        outputs = [
+            Rows(
+                torch.zeros(1, dtype=torch.int32, device="cpu"), self._buffers, (room.most_rows, room.width), room.dtype
+            )
+            for room in rooms
+        ]
+        # Only the memory: a recording that held the `Rows` would keep their buffers from the next layer.
+        sources, targets = ([(rows.count.numpy(), rows.data) for rows in side] for side in (inputs, outputs))
+
+        def call() -> None:
+            results = function(*(data[: count[0]] for count, data in sources))
+            for (count, data), result in zip(targets, results, strict=True):
+                count[0] = len(result)
+                data[: len(result)] = result
+
+        if self._eager:
+            call()
+        else:
+            self._recording.append(call)
+        return outputs
 
     def _gather(self, count: Tensor, indices: Tensor, table: Tensor, scale: float = 1.0) -> Rows:
         out = Rows(count, self._buffers, (len(indices), table.shape[1]), torch.float32)

@@ -1,0 +1,64 @@
+"""From what a user gives, which is text, token ids or a conversation, to token ids that the model can run."""
+
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from treadle.checkpoint.config import eos_ids
+from treadle.source import Source
+from treadle.text.tokenizer import load_tokenizer
+from treadle_common.errors import UserError
+
+if TYPE_CHECKING:
+    from treadle.text.chat_template import ChatTemplate
+
+Prompt = str | Sequence[int]
+
+
+class Prompts:
+    def __init__(self, source: Source, context: int) -> None:
+        self.tokenizer = load_tokenizer(source.folder, source.vocab_file)
+        self.eos_ids = eos_ids(source.folder)
+        self.context, self.vocabulary = context, source.spec.vocabulary
+        self._source = source
+
+    def token_ids(self, prompt: Prompt, name: str, room: int) -> list[int]:
+        """Refuses, by `name`, a prompt that leaves less than `room` tokens of the context."""
+        if isinstance(prompt, str):
+            self._refuse_huge(prompt, name)
+            token_ids = self.tokenizer.encode(prompt) if prompt else []
+        else:
+            try:
+                token_ids = [operator.index(token_id) for token_id in prompt]
+            except TypeError as error:
+                raise UserError(f"{name} must be text or a list of token ids: {error}") from error
+        if not token_ids:
+            raise UserError(f"{name} is empty")
+        if len(token_ids) + room > self.context:
+            raise UserError(
+                f"{name} has {len(token_ids)} tokens, and the context holds {self.context}"
+                f"{', the answer included' if room else ''}; shorten it"
+            )
+        if outside := [token_id for token_id in token_ids if not 0 <= token_id < self.vocabulary]:
+            raise UserError(f"{name} has the token id {outside[0]}; the model's are 0 to {self.vocabulary - 1}")
+        return token_ids
+
+    def chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+        """The prompt that asks for the assistant's next message, by the model's chat template."""
+        text = self._chat_template.render(messages)
+        self._refuse_huge(text, "the conversation")
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+    @functools.cached_property
+    def _chat_template(self) -> "ChatTemplate":
+        from treadle.text.chat_template import ChatTemplate  # Plain prompts need not wait for Jinja.
+
+        if self._source.vocab_file:
+            raise UserError("a chat template needs tokenizer.json, for its special tokens; give a plain prompt")
+        return ChatTemplate(self._source.folder)
+
+    def _refuse_huge(self, text: str, name: str) -> None:
+        """Tokenising megabytes takes seconds and gigabytes, so text that cannot fit is refused by its length."""
+        if len(text) > 16 * self.context and len(text) > self.tokenizer.longest_token() * self.context:
+            raise UserError(f"{name} has {len(text):,} characters, and the context holds {self.context} tokens")
