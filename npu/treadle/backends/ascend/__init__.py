@@ -1,0 +1,1 @@
+"""Huawei Ascend NPUs, through torch_npu. Every module here can be imported without it."""

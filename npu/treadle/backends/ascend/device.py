@@ -1,0 +1,38 @@
+"""Finds torch_npu and a device."""
+
+import importlib
+import sys
+from typing import Any
+
+import torch
+
+from treadle_common.errors import UserError
+
+
+def torch_npu() -> Any:
+    """The module. Importing it also makes `torchair` importable."""
+    if module := sys.modules.get("torch_npu"):  # Dynamo can follow this, and not the import below.
+        return module
+    try:
+        return importlib.import_module("torch_npu")
+    except (ImportError, OSError, RuntimeError) as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "torch_npu":
+            raise UserError("an Ascend NPU needs CANN and the torch-npu package, which is not installed") from None
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(f"torch_npu cannot be loaded ({cause}); install CANN and source its set_env.sh") from None
+
+
+def open_device(local_rank: int) -> torch.device:
+    """Makes this rank's NPU the current one."""
+    npu = torch_npu().npu
+    if (count := npu.device_count()) <= local_rank:
+        found = f"local rank {local_rank} needs an NPU of its own, and torch_npu sees only {count}"
+        problem = found if count else "--device npu needs an Ascend NPU, and torch_npu sees none"
+        raise UserError(f"{problem}; check `npu-smi info` and ASCEND_RT_VISIBLE_DEVICES")
+    npu.set_device(local_rank)
+    return torch.device("npu", local_rank)
+
+
+def free_memory(device: torch.device) -> int:
+    """In bytes."""
+    return int(torch_npu().npu.mem_get_info(device)[0])
