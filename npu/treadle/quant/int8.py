@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from treadle.quant.hadamard import hadamard
+
 GROUP = 64
 BYTES_PER_WEIGHT = 1 + 2 / GROUP
 
@@ -67,9 +69,8 @@ def multiply(inputs: torch.Tensor, weight: Int8Weight) -> torch.Tensor:
 
 @functools.cache
 def _hadamard(device: torch.device) -> torch.Tensor:
-    entries = [[(-1) ** (row & column).bit_count() for column in range(GROUP)] for row in range(GROUP)]
     with torch.inference_mode(False):
-        return torch.tensor(entries, dtype=torch.float32, device=device).div(GROUP**0.5)
+        return hadamard(GROUP, device)
 
 
 def _rotate(rows: torch.Tensor, signs: torch.Tensor) -> torch.Tensor:
