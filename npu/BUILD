@@ -34,7 +34,10 @@ py_binary(
     name = "cli",
     srcs = glob(["treadle/cli/*.py"]),
     main = "treadle/cli/main.py",
-    deps = [":runtime"],
+    deps = [
+        ":runtime",
+        "//launcher:treadle_launcher",
+    ],
 )
 
 # The binary itself cannot have this name, which the package's folder has.

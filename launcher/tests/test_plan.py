@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from treadle_common import devices
+from treadle_common import devices, schedulers
 from treadle_common.errors import UserError
-from treadle_launcher import Options, hardware, make_plan, nodes
+from treadle_launcher import Options, hardware, make_plan
 
 STEP = {"SLURM_STEP_ID": "0", "SLURM_JOB_ID": "771234", "SLURM_STEP_NODELIST": "n[008-010,12],gpu5"}
 SRUN = STEP | {"SLURM_NNODES": "5", "SLURM_NTASKS": "5", "SLURM_PROCID": "3"}
@@ -105,7 +105,7 @@ def test_threads_share_the_allowance(tmp_path, monkeypatch, quota, ranks, thread
     for name, text in (("proc/self/cgroup", "0::/job"), ("sys/fs/cgroup/job/cpu.max", f"{quota} 100000")):
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text(text)
-    assert hardware.share_cpus(ranks, nodes.Node(), False, tmp_path) == [((), threads)] * ranks
+    assert hardware.share_cpus(ranks, schedulers.Node(), False, tmp_path) == [((), threads)] * ranks
 
 
 def test_cores_follow_the_topology(tmp_path):
@@ -156,7 +156,7 @@ def test_tasks_on_one_host_get_different_gpus(four_gpus):
     ("hosts", "first"), [("a", "a"), ("a,b[1-2]", "a"), ("n[07,09]", "n07"), ("r[1-2]n[01-03].ib,x", "r1n01.ib")]
 )
 def test_host_lists(hosts, first):
-    assert nodes.first_host(hosts) == first
+    assert schedulers.first_host(hosts) == first
 
 
 def test_the_order_of_interpreters(tmp_path):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from treadle_common import devices, host
 from treadle_common.errors import UserError
-from treadle_launcher.nodes import Node
+from treadle_common.schedulers import Node
 from treadle_launcher.options import Accelerator
 
 MAX_RANKS = 1024  # On one node. A slip of the finger should not be a fork bomb.

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 
 from treadle_common.errors import UserError
+from treadle_common.schedulers import Node
 from treadle_launcher import hardware, nodes, program
 from treadle_launcher.options import Options
 from treadle_launcher.plan import LaunchPlan, Rank
@@ -73,7 +74,7 @@ def make_plan(
     )
 
 
-def _fabric_variables(options: Options, devices: hardware.Devices, node: nodes.Node) -> dict[str, str]:
+def _fabric_variables(options: Options, devices: hardware.Devices, node: Node) -> dict[str, str]:
     # Fabric compares these with the script's arguments as text, so the user's spelling is kept.
     variables = {
         "LT_ACCELERATOR": options.accelerator,
@@ -89,7 +90,7 @@ def _fabric_variables(options: Options, devices: hardware.Devices, node: nodes.N
     return {name: value for name, value in variables.items() if value}
 
 
-def _job_variables(node: nodes.Node, local_ranks: int) -> dict[str, str]:
+def _job_variables(node: Node, local_ranks: int) -> dict[str, str]:
     return {
         "WORLD_SIZE": str(node.count * local_ranks),
         "LOCAL_WORLD_SIZE": str(local_ranks),

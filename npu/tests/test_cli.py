@@ -150,4 +150,4 @@ def test_an_interruption_ends_cleanly(folder, expected):
 
 def test_llms_keywords_mirror_the_flags():
     keywords = {name: parameter.default for name, parameter in inspect.signature(LLM).parameters.items()}
-    assert keywords | {"model": "m"} == dataclasses.asdict(ModelFlags(model="m"))
+    assert keywords == dataclasses.asdict(ModelFlags())

@@ -65,7 +65,7 @@ def test_prefix_reuse(load, probe):
     llm = load(threads=2)
     first = probe(llm)
     assert probe(llm) == first
-    assert llm._engine.scheduler.reused_tokens == 240
+    assert llm._engine.load().reused_tokens == 240
 
 
 def test_preemption(load, probe):
@@ -73,7 +73,7 @@ def test_preemption(load, probe):
     page_bytes = alone._runtime.placement.cache_bytes // alone._runtime.placement.limits.pages
     llm = load(threads=2, kv_cache_bytes=24 * page_bytes, max_context=320)
     assert probe(llm, OTHERS[:3]) == probe(alone)
-    assert llm._engine.scheduler.preemptions
+    assert llm._engine.load().preemptions
 
 
 def test_decoding_gives_the_bits_of_prefill(load, probe):

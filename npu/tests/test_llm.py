@@ -36,12 +36,12 @@ def test_a_stream_joins_to_the_output(llm):
 
 
 def test_closing_a_stream_frees_its_pages(llm):
-    pool, stream = llm._engine.scheduler.pool, llm.stream(["a", "b"], LONG)
+    stream = llm.stream(["a", "b"], LONG)
     next(stream)
-    assert pool.available < pool.total
+    assert llm._engine.load().free_pages < llm._engine.load().pages
     stream.close()
     assert llm._engine.step() == 0
-    assert pool.available == pool.total
+    assert llm._engine.load().free_pages == llm._engine.load().pages
 
 
 def test_nan_logits_are_an_error_that_harms_no_later_request(tmp_path):
@@ -51,7 +51,7 @@ def test_nan_logits_are_an_error_that_harms_no_later_request(tmp_path):
     with pytest.raises(TreadleError, match="not finite"):
         list(spoiled)
     assert llm.generate([[1, 2]], short) == alone  # In the pages that held NaN.
-    assert llm._engine.scheduler.pool.available == llm._engine.scheduler.pool.total
+    assert llm._engine.load().free_pages == llm._engine.load().pages
 
 
 def test_the_context_ends_an_answer(llm):
@@ -119,7 +119,7 @@ def test_a_bad_prompt_is_named_and_harms_nothing(llm, prompts, message):
         ({"max_context": 512, "kv_cache_bytes": 20_000}, "set --kv-cache-bytes to 163840"),
         ({"kv_cache_bytes": 1}, "cannot hold 16 tokens"),
         ({"kv_cache_bytes": 1 << 60}, "memory that is left"),
-        ({"device": "npu"}, "no Ascend backend"),
+        ({"device": "npu"}, "torch-npu"),
         ({"revision": "main"}, "is a folder"),
     ],
 )

@@ -86,7 +86,7 @@ def test_any_mix_of_arrivals_and_cancellations(seed):
     finish(engine)
     assert all(request.is_right() for request in requests)
     assert all(len(request.answer) == request.new_tokens for request in requests if request not in cancelled)
-    assert engine.scheduler.pool.available == engine.scheduler.pool.total
+    assert engine.load().free_pages == engine.load().pages
 
 
 def step_with(engine, line, action):
@@ -119,7 +119,7 @@ def test_a_step_may_be_struck_at_any_line(interrupt):
         finish(engine)
         assert sum(request.error is not None for request in requests) <= interrupt
         assert all(request.error or (request.is_right() and len(request.answer) == 4) for request in others)
-        assert engine.scheduler.pool.available == engine.scheduler.pool.total
+        assert engine.load().free_pages == engine.load().pages
 
 
 def test_a_long_prompt_goes_in_chunks_behind_the_decodes():
@@ -144,7 +144,7 @@ def test_the_youngest_is_preempted_and_resumes():
     engine, _ = start(old, young, pages=8)
     while not old.done:
         engine.step()
-    assert engine.scheduler.preemptions == 1
+    assert engine.load().preemptions == 1
     finish(engine)
     assert (len(young.answer), young.is_right()) == (90, True)
 

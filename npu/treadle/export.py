@@ -2,7 +2,7 @@
 
 import functools
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -11,11 +11,12 @@ from treadle.backends.cpu.backend import CpuBackend
 from treadle.backends.cpu.library import Kernels
 from treadle.backends.cpu.packing import quantize_weights
 from treadle.checkpoint.config import SMALL_FILES
-from treadle.checkpoint.manifest import WEIGHTS_FILE, EngineTarget, Manifest, file_digest
+from treadle.checkpoint.manifest import EngineTarget, Manifest, file_digest
 from treadle.checkpoint.tensors import ROTATION
 from treadle.checkpoint.writer import TensorWriter
 from treadle.models.spec import Linear, MatrixSpec, Spec, VectorSpec
-from treadle.models.weights import engine_name
+from treadle.models.weights import Weights, engine_name
+from treadle.parallel.sharding import shard
 from treadle.placement import context_for, formats_for, threads_for
 from treadle.quant import int8
 from treadle.settings import Quant, Settings
@@ -31,7 +32,7 @@ NamedTensors = Iterator[tuple[str, torch.Tensor]]
 def convert(source: Source, output: Path, settings: Settings) -> None:
     if source.manifest:
         raise UserError(f"{source.folder} is already converted; convert the model that it came from")
-    _write(source, output, settings, None, _converted(source, settings))
+    _write(source, output, settings, None, [_converted(source, settings)])
 
 
 def build(source: Source, output: Path, settings: Settings) -> None:
@@ -40,8 +41,11 @@ def build(source: Source, output: Path, settings: Settings) -> None:
     if settings.device not in ("auto", "cpu"):
         raise UserError(f"only the CPU has engines; on {settings.device}, give the checkpoint to --model")
     context = context_for(settings, source.spec)
-    target = EngineTarget(device="cpu", world_size=1, max_context=context, max_batch_size=settings.max_batch_size)
-    _write(source, output, settings, target, _packed(source, settings))
+    target = EngineTarget(device="cpu", plan=settings.plan, max_context=context, max_batch_size=settings.max_batch_size)
+    no_steps, formats = Limits(tokens=1, sequences=1, context=1, pages=1), formats_for(settings, source.dtype)
+    specs = [shard(source.spec, settings.plan, rank, formats.int8) for rank in range(settings.plan.world_size)]
+    weights = source.weights(CpuBackend(formats, no_steps, threads_for(settings.threads), eager=False))
+    _write(source, output, settings, target, [_packed(spec, weights) for spec in specs])
 
 
 def _converted(source: Source, settings: Settings) -> NamedTensors:
@@ -69,12 +73,9 @@ def _converted(source: Source, settings: Settings) -> NamedTensors:
             yield vector.name, tensors.floats(vector.name, (vector.size,))
 
 
-def _packed(source: Source, settings: Settings) -> NamedTensors:
-    no_steps = Limits(tokens=1, sequences=1, context=1, pages=1)
-    backend = CpuBackend(formats_for(settings, source.dtype), no_steps, threads_for(settings.threads), eager=False)
-    weights = source.weights(backend)
-    yield f"{source.spec.embedding.name}.weight", weights.table(source.spec.embedding)
-    for spec in source.spec.weights():
+def _packed(model: Spec, weights: Weights) -> NamedTensors:
+    yield f"{model.embedding.name}.weight", weights.table(model)
+    for spec in model.weights():
         if isinstance(spec, VectorSpec):
             yield spec.name, weights.vector(spec)
         else:
@@ -99,19 +100,22 @@ def _write(
     output: Path,
     settings: Settings,
     target: EngineTarget | None,
-    tensors: Iterable[tuple[str, torch.Tensor]],
+    tensors_by_rank: Sequence[NamedTensors],
 ) -> None:
     load_tokenizer(source.folder, source.vocab_file)  # A broken one is refused before the long work.
     small_files = {name: source.folder / name for name in SMALL_FILES if (source.folder / name).exists()}
     small_files |= {VOCAB_FILE: source.vocab_file} if source.vocab_file else {}
     most_tensors = 2 * len(_linears(source.spec)) + 2 * sum(1 for _ in source.spec.weights())
+    quant: Quant = "int8" if formats_for(settings, source.dtype).int8 else "none"
     with atomic.new_folder(output) as folder, source.progress("Building" if target else "Converting"):
-        with (folder / WEIGHTS_FILE).open("wb") as file:
-            writer = TensorWriter(file, most_tensors)
-            for name, tensor in tensors:
-                writer.add(name, tensor)
-                del tensor  # Or it would stay in memory while the next is made.
-            writer.finish()
         files = {name: file_digest(shutil.copyfile(path, folder / name)) for name, path in small_files.items()}
-        quant: Quant = "int8" if formats_for(settings, source.dtype).int8 else "none"
-        Manifest(quant=quant, dtype=settings.dtype, engine=target, files=files, tensors=writer.checksums).write(folder)
+        manifest = Manifest(quant=quant, dtype=settings.dtype, engine=target, files=files, tensors={})
+        for rank, tensors in enumerate(tensors_by_rank):
+            with (folder / manifest.weights_file(rank)).open("wb") as file:
+                writer = TensorWriter(file, most_tensors)
+                for name, tensor in tensors:
+                    writer.add(name, tensor)
+                    del tensor  # Or it would stay in memory while the next is made.
+                writer.finish()
+            manifest.tensors.update((manifest.key(name, rank), value) for name, value in writer.checksums.items())
+        manifest.write(folder)

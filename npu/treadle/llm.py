@@ -2,58 +2,65 @@
 
 import collections
 import contextlib
-import os
+import logging
 import threading
 from collections.abc import Generator, Iterable, Mapping, Sequence
 
 import torch
 
+from treadle.configure import PathLike, configure
 from treadle.engine.request import Request
+from treadle.joint_calls import Job, JointCalls
 from treadle.outputs import Output, Piece
 from treadle.prompts import Prompt
 from treadle.requests import Generation, Scoring
 from treadle.runtime import Runtime
-from treadle.settings import BackendName, Device, Dtype, ExeMode, Quant, Sampling, Settings
+from treadle.settings import BackendName, Device, DrafterName, Dtype, ExeMode, Quant, Sampling
 from treadle_common.errors import UserError
 
 
 class LLM:
     """A loaded model and its engine. The keywords mirror the flags; docs/python.md lists them.
 
-    Calls from several threads share the engine's batches.
+    Calls from several threads share the engine's batches. With several ranks, every rank makes each call.
     """
 
     def __init__(
         self,
-        model: str | os.PathLike[str],
+        model: PathLike | None = None,
         *,
         revision: str | None = None,
-        vocab_file: str | os.PathLike[str] | None = None,
+        vocab_file: PathLike | None = None,
+        recipe: PathLike | None = None,
+        set: Sequence[str] = (),
         quant: Quant = "auto",
         dtype: Dtype = "auto",
         device: Device = "auto",
         backend: BackendName = "auto",
-        exe_mode: ExeMode = "replay",
+        exe_mode: ExeMode = "auto",
         threads: int | None = None,
         max_context: int | None = None,
         kv_cache_bytes: int | None = None,
-        max_batch_size: int = 64,
-        max_step_tokens: int = 512,
+        max_batch_size: int | None = None,
+        max_step_tokens: int | None = None,
+        next_n: int | None = None,
+        drafter: DrafterName = "auto",
+        draft_model_path: PathLike | None = None,
     ) -> None:
-        settings = Settings(
-            quant=quant,
-            dtype=dtype,
-            device=device,
-            backend=backend,
-            exe_mode=exe_mode,
-            threads=threads,
-            max_context=max_context,
-            kv_cache_bytes=kv_cache_bytes,
-            max_batch_size=max_batch_size,
-            max_step_tokens=max_step_tokens,
-        )
-        self._runtime = Runtime(model, settings, revision, vocab_file)
-        self._prompts, self._engine = self._runtime.prompts, self._runtime.engine
+        keywords = {name: value for name, value in locals().items() if name not in ("self", "revision", "vocab_file")}
+        runtime = Runtime(*configure(**keywords), revision, vocab_file)
+        self._attach(runtime, runtime.crew and JointCalls(runtime.crew))
+
+    @classmethod
+    def _leading(cls, runtime: Runtime) -> "LLM":
+        """For a command, whose other ranks only follow."""
+        llm = cls.__new__(cls)
+        llm._attach(runtime, None)
+        return llm
+
+    def _attach(self, runtime: Runtime, joint: JointCalls | None) -> None:
+        self._runtime, self._joint = runtime, joint
+        self._prompts, self._engine = runtime.prompts, runtime.engine
         self._lock = threading.Lock()
 
     @property
@@ -72,38 +79,32 @@ class LLM:
         self, prompts: str | Iterable[Prompt], sampling: Sampling | Sequence[Sampling] | None = None
     ) -> Generator[Piece, None, None]:
         """As `generate`, but yields a piece for each new token. Closing the generator cancels what is unfinished."""
-        prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-        samplings = sampling if isinstance(sampling, Sequence) else [sampling or Sampling()] * len(prompts)
-        if len(samplings) != len(prompts) or not all(isinstance(each, Sampling) for each in samplings):
-            raise UserError(f"sampling must be a Sampling, or a list of one for each of the {len(prompts)} prompts")
-        pieces: collections.deque[Piece] = collections.deque()
-        requests = [
-            Generation(
-                index,
-                self._prompts.token_ids(prompt, f"prompt {index + 1}" if len(prompts) > 1 else "the prompt", room=1),
-                samplings[index],
-                context=self.max_context,
-                eos_ids=self._prompts.eos_ids,
-                tokenizer=self._prompts.tokenizer,
-                pieces=pieces,
-            )
-            for index, prompt in enumerate(prompts)
-        ]
+        if self._joint:
+            return self._joint.stream(lambda: self._job(prompts, sampling), self._run)
+        steps = self._run(self._job(prompts, sampling))
 
         def drain() -> Generator[Piece, None, None]:
-            with contextlib.closing(self._drive(requests)) as steps:
-                for _ in steps:
-                    while pieces:
-                        yield pieces.popleft()
+            with contextlib.closing(steps):
+                for pieces in steps:
+                    yield from pieces
 
         return drain()
 
     def logits(self, prompt: Prompt) -> torch.Tensor:
         """Float32 `[tokens, vocabulary]`, through the kernels and cache that generation uses."""
-        token_ids = self._prompts.token_ids(prompt, "the prompt", room=0)
-        logits = torch.empty(len(token_ids), self._prompts.vocabulary, dtype=torch.float32, device="cpu")
-        collections.deque(self._drive([Scoring(token_ids, logits.numpy())]), maxlen=0)
-        return logits
+
+        def token_ids() -> list[int]:
+            return self._prompts.token_ids(prompt, "the prompt", room=0)
+
+        def room_for(token_ids: list[int]) -> torch.Tensor:
+            return torch.empty(len(token_ids), self._prompts.vocabulary, dtype=torch.float32, device="cpu")
+
+        def score(token_ids: list[int]) -> torch.Tensor:
+            logits = room_for(token_ids)
+            collections.deque(self._drive([Scoring(token_ids, logits.numpy())]), maxlen=0)
+            return logits
+
+        return self._joint.logits(token_ids, score, room_for) if self._joint else score(token_ids())
 
     def encode(self, text: str) -> list[int]:
         """The token ids that `generate` makes of a prompt."""
@@ -112,6 +113,46 @@ class LLM:
     def chat_prompt(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
         """The prompt that asks for the assistant's next message, by the model's chat template."""
         return self._prompts.chat(messages)
+
+    def _job(self, prompts: str | Iterable[Prompt], sampling: Sampling | Sequence[Sampling] | None) -> Job:
+        prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+        sampling = self._runtime.settings.sampling if sampling is None else sampling
+        samplings = sampling if isinstance(sampling, Sequence) else [sampling] * len(prompts)
+        if len(samplings) != len(prompts) or not all(isinstance(each, Sampling) for each in samplings):
+            raise UserError(f"sampling must be a Sampling, or a list of one for each of the {len(prompts)} prompts")
+        names = [f"prompt {index + 1}" for index in range(len(prompts))] if len(prompts) > 1 else ["the prompt"]
+        return [
+            (self._prompts.token_ids(self._capped(prompt, name), name, room=1), each)
+            for prompt, name, each in zip(prompts, names, samplings, strict=False)
+        ]
+
+    def _capped(self, prompt: Prompt, name: str) -> Prompt:
+        if not (cap := self._runtime.settings.prompt_cap) or not isinstance(prompt, Sequence) or not prompt:
+            return prompt
+        token_ids = self._prompts.encode(prompt, name) if isinstance(prompt, str) else prompt
+        if len(token_ids) > cap:
+            message = "%s has %d tokens, and is cut to its first %d by the recipe's data_config.input_truncated_len"
+            logging.getLogger("treadle").warning(message, name, len(token_ids), cap)
+        return token_ids[:cap]
+
+    def _run(self, job: Job) -> Generator[list[Piece], None, None]:
+        """Each step's pieces."""
+        prompts, pieces = self._prompts, collections.deque[Piece]()
+        requests = [
+            Generation(
+                index,
+                token_ids,
+                sampling,
+                context=prompts.context,
+                eos_ids=prompts.eos_ids,
+                tokenizer=prompts.tokenizer,
+                pieces=pieces,
+            )
+            for index, (token_ids, sampling) in enumerate(job)
+        ]
+        with contextlib.closing(self._drive(requests)) as steps:
+            for _ in steps:
+                yield [pieces.popleft() for _ in range(len(pieces))]
 
     def _drive(self, requests: Sequence[Request]) -> Generator[None, None, None]:
         """Steps the engine until the requests are done, and yields after each step."""
@@ -130,3 +171,5 @@ class LLM:
                 yield
         finally:
             self._engine.cancel(unfinished)
+            if self._runtime.trace:
+                self._runtime.trace.save()

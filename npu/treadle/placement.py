@@ -16,7 +16,27 @@ from treadle_common.errors import UserError
 _log = logging.getLogger("treadle")
 
 _DEFAULT_CACHE_BYTES = 4 << 30
-_OWN_BACKENDS: dict[str, BackendName] = {"cpu": "cpu", "cuda": "cuda", "npu": "ascend"}
+_OWN_BACKENDS: dict[str, BackendName] = {"auto": "cpu", "cpu": "cpu", "cuda": "cuda", "npu": "ascend"}
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Where a rank runs, and how many ranks share its machine and its CPUs."""
+
+    rank: int = 0
+    local_rank: int = 0
+    on_host: int = 1
+    on_cpus: int = 1
+
+
+@dataclass(frozen=True)
+class Footprint:
+    weight_format: str
+    weight_bytes: int
+    active_bytes: int
+    """Of the weights that one token reads."""
+    token_bytes: int
+    """Of the cache."""
 
 
 @dataclass(frozen=True)
@@ -29,13 +49,16 @@ class Placement:
     weight_format: str
     weight_bytes: int
     active_bytes: int
-    """Of the weights that one token reads."""
-    cache_bytes: int
+    page_bytes: int
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.limits.pages * self.page_bytes
 
 
 def formats_for(settings: Settings, stored: torch.dtype) -> Formats:
     """`stored` is the checkpoint's dtype."""
-    on_cpu = settings.device != "cuda"
+    on_cpu = settings.device in ("auto", "cpu")
     int8 = settings.quant == "int8" or (settings.quant == "auto" and on_cpu)
     dtype: torch.dtype = stored if settings.dtype == "auto" else getattr(torch, settings.dtype)
     if on_cpu and settings.dtype == "auto":
@@ -55,32 +78,50 @@ def context_for(settings: Settings, spec: Spec) -> int:
     return context
 
 
-def place(spec: Spec, stored: torch.dtype, settings: Settings) -> Placement:
-    device, formats = _device(settings), formats_for(settings, stored)
-    on_cpu, int8 = device.type == "cpu", formats.int8
-    backend = _OWN_BACKENDS[device.type] if settings.backend == "auto" else settings.backend
-    held = stored if backend == "cpu" and formats.dtype == torch.float32 else formats.dtype
-    each = BYTES_PER_WEIGHT if int8 else held.itemsize
+def footprint(spec: Spec, stored: torch.dtype, settings: Settings) -> Footprint:
+    formats = formats_for(settings, stored)
+    is_mapped = _backend(settings) == "cpu"
+    held = stored if is_mapped and formats.dtype == torch.float32 else formats.dtype
+    each = BYTES_PER_WEIGHT if formats.int8 else held.itemsize
     matrices = (weight for weight in spec.weights() if isinstance(weight, MatrixSpec))
-    weight_bytes = int(sum(matrix.size * (held.itemsize if matrix.exact else each) for matrix in matrices))
-    memory = host.available_memory() if on_cpu else torch.cuda.mem_get_info(device)[0]
+    matrix_bytes = int(sum(matrix.size * (held.itemsize if matrix.exact else each) for matrix in matrices))
+    rows = spec.embedding_rows or slice(0, spec.vocabulary)
+    # On a CPU the embedding stays in its file.
+    table_bytes = (rows.stop - rows.start) * spec.width * held.itemsize * (settings.device not in ("auto", "cpu"))
+    return Footprint(
+        weight_format="int8" if formats.int8 else _name(held),
+        weight_bytes=matrix_bytes + table_bytes,
+        active_bytes=int(matrix_bytes - spec.idle_weights() * each),
+        token_bytes=spec.cached_values * formats.cache.itemsize,
+    )
+
+
+def place(spec: Spec, stored: torch.dtype, settings: Settings, seat: Seat, draft: Spec | None = None) -> Placement:
+    """`spec` is this rank's slice."""
+    device, memory = _device(settings, seat)
+    sizes = [footprint(each, stored, settings) for each in (spec, draft) if each]
+    weight_bytes, page_bytes = sum(s.weight_bytes for s in sizes), sum(s.token_bytes for s in sizes) * PAGE_SIZE
+    formats = formats_for(settings, stored)
     if weight_bytes > memory:
         raise UserError(
             f"the model is too big for the memory: its weights need {_format_bytes(weight_bytes)}, and "
-            f"{_format_bytes(memory)} is available; use {'' if int8 else '--quant int8 or '}a smaller model"
+            f"{_format_bytes(memory)} is available; use {'' if formats.int8 else '--quant int8 or '}a smaller model"
         )
-    page_bytes = sum(layer.attention.cached_values for layer in spec.layers) * PAGE_SIZE * formats.cache.itemsize
-    limits = _limits(spec, settings, page_bytes, spare=memory - weight_bytes)
+    spare = memory - weight_bytes
+    if device.type == "cpu":
+        usual = min(spare // 2, max(pages_for(context_for(settings, spec)) * page_bytes, _DEFAULT_CACHE_BYTES))
+    else:
+        usual = max(int(memory * settings.memory_fraction) - weight_bytes, 0)
     return Placement(
         device=device,
-        backend=backend,
-        threads=threads_for(settings.threads),
+        backend=_backend(settings),
+        threads=threads_for(settings.threads or max(host.allowed_cpus() // seat.on_cpus, 1)),
         formats=formats,
-        limits=limits,
-        weight_format="int8" if int8 else _name(held),
+        limits=_limits(spec, settings, page_bytes, settings.kv_cache_bytes or usual, spare),
+        weight_format=sizes[0].weight_format,
         weight_bytes=weight_bytes,
-        active_bytes=int(weight_bytes - spec.idle_weights() * each),
-        cache_bytes=limits.pages * page_bytes,
+        active_bytes=sizes[0].active_bytes,
+        page_bytes=page_bytes,
     )
 
 
@@ -116,6 +157,10 @@ def report(placement: Placement, spec: Spec, settings: Settings, backend: Backen
         f"{backend.description}, {placement.weight_format} weights ({_format_bytes(placement.weight_bytes)}), "
         f"{_name(placement.formats.cache)} cache (up to {cache})"
     )
+    if settings.plan.world_size > 1:
+        summary += f", on each of {settings.plan.world_size} ranks"
+    if settings.next_n:
+        summary += f", up to {settings.next_n} drafts by {settings.drafter}"
     _log.log(logging.INFO if backend.is_tuned or settings.backend == "reference" else logging.WARNING, summary)
 
 
@@ -128,22 +173,34 @@ def _format_bytes(size: int) -> str:
     return f"{size / scale:,.1f} {unit}"
 
 
-def _device(settings: Settings) -> torch.device:
+def _backend(settings: Settings) -> BackendName:
+    return _OWN_BACKENDS[settings.device] if settings.backend == "auto" else settings.backend
+
+
+def _device(settings: Settings, seat: Seat) -> tuple[torch.device, int]:
+    """The device, and the memory that this rank may take on it."""
+    if settings.device in ("auto", "cpu"):
+        return torch.device("cpu"), host.available_memory() // seat.on_host
+    if _backend(settings) not in ("reference", _OWN_BACKENDS[settings.device]):
+        raise UserError(f"--backend {settings.backend} cannot run on --device {settings.device}")
     if settings.device == "npu":
-        raise UserError("Treadle has no Ascend backend yet; use --device cpu or cuda")
-    if settings.device == "cuda" and settings.backend == "cpu":
-        raise UserError("--backend cpu cannot run on --device cuda")
-    if settings.device == "cuda" and not torch.cuda.is_available():
+        from treadle.backends.ascend.device import free_memory, open_device
+
+        device = open_device(seat.local_rank)
+        return device, free_memory(device)
+    if not torch.cuda.is_available():
         raise UserError("--device cuda needs an NVIDIA GPU and a CUDA build of torch, and torch sees no GPU")
-    # `auto` takes the device that has tuned kernels.
-    return torch.device("cuda" if settings.device == "cuda" else "cpu")
+    if seat.on_host > torch.cuda.device_count():
+        raise UserError(f"{seat.on_host} ranks need a GPU each, and torch sees {torch.cuda.device_count()}")
+    if settings.plan.world_size > 1:
+        torch.cuda.set_device(seat.local_rank)
+    return torch.device("cuda", torch.cuda.current_device()), torch.cuda.mem_get_info()[0]
 
 
-def _limits(spec: Spec, settings: Settings, page_bytes: int, spare: int) -> Limits:
+def _limits(spec: Spec, settings: Settings, page_bytes: int, budget: int, spare: int) -> Limits:
     """The cache always holds one whole context, so any request that is accepted can finish."""
     context = context_for(settings, spec)
     one_context = pages_for(context) * page_bytes
-    budget = settings.kv_cache_bytes or min(spare // 2, max(one_context, _DEFAULT_CACHE_BYTES))
     if budget > spare:
         raise UserError(f"--kv-cache-bytes {budget} is more than the {_format_bytes(spare)} of memory that is left")
     pages = min(budget // page_bytes, settings.max_batch_size * pages_for(context))

@@ -2,45 +2,24 @@
 
 import math
 import numbers
+import os
 import typing
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Literal
 
+from treadle.parallel.plan import Plan
 from treadle_common.errors import UserError
 
 Quant = Literal["auto", "none", "int8"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Device = Literal["auto", "cpu", "cuda", "npu"]
 BackendName = Literal["auto", "cpu", "cuda", "ascend", "reference"]
-ExeMode = Literal["replay", "eager", "ge_graph", "npugraph_ex", "acl_graph"]
+ExeMode = Literal["auto", "replay", "eager", "ge_graph", "npugraph_ex", "acl_graph"]
+DrafterName = Literal["auto", "mtp", "model", "lookup"]
 
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    """`LLM`'s keywords."""
-
-    quant: Quant = "auto"
-    dtype: Dtype = "auto"
-    device: Device = "auto"
-    backend: BackendName = "auto"
-    exe_mode: ExeMode = "replay"
-    threads: int | None = None
-    max_context: int | None = None
-    kv_cache_bytes: int | None = None
-    max_batch_size: int = 64
-    max_step_tokens: int = 512
-    switches: Mapping[str, object] = field(default_factory=dict)
-    """A recipe's feature switches, under their own names."""
-
-    def __post_init__(self) -> None:
-        for name, hint in typing.get_type_hints(Settings).items():
-            value, choices = getattr(self, name), typing.get_args(hint)
-            if typing.get_origin(hint) is Literal:
-                if value not in choices:
-                    raise UserError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
-            elif int in (hint, *choices) and (value is not None or hint is int):
-                _check_integer(name, value, minimum=1)
+MOST_DRAFTS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +51,53 @@ class Sampling:
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()))
         if not all(isinstance(text, str) and text for text in self.stop):
             raise UserError(f"each stop string must be text that is not empty, not {self.stop!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """`LLM`'s keywords, and then what only a recipe can set."""
+
+    quant: Quant = "auto"
+    dtype: Dtype = "auto"
+    device: Device = "auto"
+    backend: BackendName = "auto"
+    exe_mode: ExeMode = "replay"
+    threads: int | None = None
+    max_context: int | None = None
+    kv_cache_bytes: int | None = None
+    max_batch_size: int = 64
+    max_step_tokens: int = 512
+    next_n: int = field(default=0, metadata={"minimum": 0})
+    drafter: DrafterName = "auto"
+    draft_model_path: str | os.PathLike[str] | None = None
+
+    plan: Plan = field(default_factory=Plan)
+    micro_batches: bool = False
+    random_weights: bool = False
+    prompt_cap: int | None = None
+    """Longer prompts are cut."""
+    memory_fraction: float = 0.85
+    """Of an accelerator's free memory, for weights and cache."""
+    trace_folder: Path | None = None
+    chat: bool = False
+    sampling: Sampling = field(default_factory=Sampling)
+    """For a call that states none."""
+    unused: Sequence[str] = ()
+    """The switches that were asked for, and have no effect."""
+    switches: Mapping[str, object] = field(default_factory=dict)
+    """A recipe's feature switches, under their own names."""
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            name, hint = each.name, each.type
+            value, choices = getattr(self, name), typing.get_args(hint)
+            if typing.get_origin(hint) is Literal:
+                if value not in choices:
+                    raise UserError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+            elif int in (hint, *choices) and (value is not None or hint is int):
+                _check_integer(name, value, minimum=each.metadata.get("minimum", 1))
+        if self.next_n > MOST_DRAFTS:
+            raise UserError(f"next_n must be at most {MOST_DRAFTS}, not {self.next_n}")
 
 
 def _check_integer(name: str, value: object, minimum: int | None = None) -> None:

@@ -14,6 +14,7 @@ from treadle.backends.interface import Backend
 from treadle.checkpoint.config import Config, read_json
 from treadle.checkpoint.locate import locate
 from treadle.checkpoint.manifest import Manifest, read_manifest
+from treadle.checkpoint.random_tensors import RandomTensors
 from treadle.checkpoint.tensors import Tensors, fp8_block, no_config
 from treadle.models.families import read_spec
 from treadle.models.spec import Linear, Spec
@@ -27,6 +28,8 @@ VOCAB_FILE = "sentencepiece.model"
 
 @dataclass(frozen=True)
 class Source:
+    name: str
+    """As the user gave it."""
     folder: Path
     vocab_file: Path | None
     spec: Spec
@@ -46,8 +49,9 @@ class Source:
         asked = "the reference backend" if settings.backend == "reference" else settings.device.replace("auto", "cpu")
         if target.device != asked:
             raise UserError(f"{self.folder} is an engine for {target.device}, not {asked}; use its checkpoint")
-        if target.world_size != 1:
-            raise UserError(f"{self.folder} is an engine for {target.world_size} ranks, not one; use its checkpoint")
+        if target.plan != settings.plan:
+            sizes = ", ".join(f"{name} {size}" for name, size in vars(target.plan).items() if size > 1) or "one rank"
+            raise UserError(f"{self.folder} is an engine for {sizes}; state that plan or none, or use its checkpoint")
         for name, built in (("quant", manifest.quant), ("dtype", manifest.dtype)):
             if getattr(settings, name) not in ("auto", built):
                 raise UserError(f"{self.folder} was built with {name} {built}; leave --{name} out, or build another")
@@ -60,9 +64,9 @@ class Source:
         return (EngineWeights if self.manifest and self.manifest.engine else CheckpointWeights)(self.tensors, backend)
 
     @contextlib.contextmanager
-    def progress(self, description: str) -> Iterator[None]:
+    def progress(self, description: str, show: bool = True) -> Iterator[None]:
         """Shows how much of the tensors has been read."""
-        with progress.bar(description, self.tensors.total_bytes, "B") as bar:
+        with progress.bar(description, self.tensors.total_bytes, "B", show) as bar:
             self.tensors.on_read = bar.update
             yield
 
@@ -72,25 +76,32 @@ def open_source(
     revision: str | None = None,
     vocab_file: str | os.PathLike[str] | None = None,
     vet: Callable[[Spec], object] = lambda spec: None,
+    *,
+    rank: int = 0,
+    random_weights: bool = False,
 ) -> Source:
-    """`vet` may refuse a hub model before its weights are downloaded."""
+    """`vet` may refuse a hub model before its weights are downloaded. Of an engine, only `rank`'s file is opened."""
     folder = locate(model, revision, lambda folder: vet(_describe(folder)[0]), needs_tokenizer=vocab_file is None)
-    manifest = read_manifest(folder)
+    manifest = None if random_weights else read_manifest(folder)
     spec, block = _describe(folder)
-    tensors = Tensors(folder, manifest, block)
+    if manifest and manifest.engine and rank >= manifest.engine.plan.world_size:
+        rank = 0  # `settle` refuses it, and says why.
+    tensors = RandomTensors() if random_weights else Tensors(folder, manifest, block, rank)
     spec = _settle_tie(spec, tensors)
+    if spec.predictor and spec.predictor.hidden_norm.name not in tensors:
+        spec = dataclasses.replace(spec, predictor=None)  # Many copies of a model leave its MTP layer out.
     if manifest and manifest.engine:
         spec = dataclasses.replace(spec, context=manifest.engine.max_context)
     if vocab_file is None and manifest and VOCAB_FILE in manifest.files:
         vocab_file = folder / VOCAB_FILE
     dtype = torch.float32 if block and not manifest else tensors.dtype(f"{spec.embedding.name}.weight")
-    return Source(folder, None if vocab_file is None else Path(vocab_file), spec, manifest, tensors, dtype)
+    vocab_file = None if vocab_file is None else Path(vocab_file)
+    return Source(os.fspath(model), folder, vocab_file, spec, manifest, tensors, dtype)
 
 
 def _settle_tie(spec: Spec, tensors: Tensors) -> Spec:
     """As in transformers, a tied model uses a head that its file holds, and takes the embedding from it if need be."""
-    stored_heads = ("lm_head.weight", "lm_head.weight_int8", "packed.lm_head.weight")
-    if spec.head.stack[0][0] != spec.embedding or not any(name in tensors for name in stored_heads):
+    if spec.head.stack[0][0] != spec.embedding or not tensors.holds("lm_head"):
         return spec
     head = Linear("lm_head", spec.embedding.shape)
     embedding = spec.embedding if f"{spec.embedding.name}.weight" in tensors else head

@@ -1,6 +1,8 @@
 """What the engine hands to a model: one packed batch, with no padding."""
 
-from collections.abc import Callable
+import bisect
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -36,6 +38,37 @@ class Step:
     """The tokens whose logits are wanted."""
     draws: list[Draw] | None = None
     """One for each output row, if no request needs more than the token that is drawn."""
+    replica_tokens: list[int] = field(default_factory=lambda: [0])
+    """How many of the tokens are each replica's, in order. Each has its own pages, and a backend sees one part."""
+
+    def append(self, replica: int, token_ids: Sequence[int], start: int, pages: Sequence[int], outputs: int) -> None:
+        """Adds a sequence's tokens from position `start` on, of which the last `outputs` are output rows."""
+        count = len(token_ids)
+        self.token_ids += token_ids
+        self.positions += range(start, start + count)
+        self.table_starts += [len(self.page_tables)] * count
+        self.page_tables += pages
+        self.output_rows += range(len(self.token_ids) - outputs, len(self.token_ids))
+        self.replica_tokens[replica] += count
+
+    def part(self, start: int, stop: int) -> "Step":
+        """The rows from `start` to `stop`, which are whole sequences."""
+        low, high = (
+            self.table_starts[row] if row < len(self.token_ids) else len(self.page_tables) for row in (start, stop)
+        )
+        outputs = slice(bisect.bisect_left(self.output_rows, start), bisect.bisect_left(self.output_rows, stop))
+        return Step(
+            self.token_ids[start:stop],
+            self.positions[start:stop],
+            [entry - low for entry in self.table_starts[start:stop]],
+            self.page_tables[low:high],
+            [row - start for row in self.output_rows[outputs]],
+            None if self.draws is None else self.draws[outputs],
+            [stop - start],
+        )
+
+    def by_replica(self) -> list["Step"]:
+        return [self.part(*rows) for rows in itertools.pairwise([0, *itertools.accumulate(self.replica_tokens)])]
 
 
 @dataclass(frozen=True)

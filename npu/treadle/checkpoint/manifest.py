@@ -3,14 +3,13 @@
 import dataclasses
 import hashlib
 import json
+import os
 import typing
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from treadle.checkpoint.config import Config, read_json
+from treadle.parallel.plan import Plan
 from treadle.settings import Dtype, Quant
 from treadle_common.errors import UserError
 
@@ -18,9 +17,8 @@ FILE = "treadle.json"
 # Not model.safetensors: without its manifest, no loader may take the folder for a whole model.
 WEIGHTS_FILE = "weights.safetensors"
 
-_VERSIONS = {"checkpoint": 1, "engine": 1}
+_VERSIONS = {"checkpoint": 1, "engine": 2}
 _QUANTS: tuple[Quant, ...] = ("none", "int8")
-_BLOCK_BYTES = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +26,7 @@ class EngineTarget:
     """What an engine was packed for."""
 
     device: str
-    world_size: int
+    plan: Plan
     max_context: int
     max_batch_size: int
 
@@ -41,18 +39,36 @@ class Manifest:
     files: dict[str, str]
     """The SHA-256 of each small file."""
     tensors: dict[str, int]
-    """The `checksum` of each tensor."""
+    """The `checksum` of each tensor, under its `key`."""
+
+    def weights_file(self, rank: int) -> str:
+        return f"weights.rank{rank}.safetensors" if self._is_split else WEIGHTS_FILE
+
+    def key(self, tensor: str, rank: int) -> str:
+        return f"rank{rank}/{tensor}" if self._is_split else tensor
+
+    @property
+    def _is_split(self) -> bool:
+        return self.engine is not None and self.engine.plan.world_size > 1
 
     def write(self, folder: Path) -> None:
         kind = "engine" if self.engine else "checkpoint"
-        document = {"format": kind, "version": _VERSIONS[kind], **dataclasses.asdict(self)}
+        # The oldest version that can hold it, so that older releases read what they can.
+        document: dict[str, typing.Any] = {
+            "format": kind,
+            "version": 2 if self._is_split else 1,
+            **dataclasses.asdict(self),
+        }
+        if self.engine:
+            sizes = document["engine"].pop("plan")
+            document["engine"] |= sizes if self._is_split else {"world_size": 1}
         (folder / FILE).write_text(json.dumps(document, indent=1) + "\n")
 
 
-def read_manifest(folder: Path) -> Manifest | None:
-    """Checks the small files too. None for a Hugging Face folder."""
-    if not (path := folder / FILE).exists():
-        if (folder / WEIGHTS_FILE).exists() and not any(folder.glob("model*.safetensors")):
+def read_manifest(folder: Path, verify: bool = True) -> Manifest | None:
+    """`verify` checks the small files too. None for a Hugging Face folder."""
+    if not os.path.exists(path := folder / FILE):
+        if verify and any(folder.glob("weights*.safetensors")) and not any(folder.glob("model*.safetensors")):
             raise UserError(f"{folder} has no {FILE}, so it is unfinished or damaged; make it again")
         return None
     document = Config(read_json(path), str(path))
@@ -64,8 +80,9 @@ def read_manifest(folder: Path) -> Manifest | None:
     engine, files, tensors = None, document.section("files"), document.section("tensors")
     if kind == "engine":
         target = document.section("engine")
-        sizes = {name: target.size(name) for name in ("world_size", "max_context", "max_batch_size")}
-        engine = EngineTarget(device=target.text("device"), **sizes)
+        sizes = {name: target.size(name) for name in ("max_context", "max_batch_size")}
+        plan = Plan(**{name: target.size(name, 1) for name in vars(Plan())})
+        engine = EngineTarget(device=target.text("device"), plan=plan, **sizes)
     manifest = Manifest(
         quant=document.choice("quant", _QUANTS),
         dtype=document.choice("dtype", typing.get_args(Dtype)),
@@ -73,7 +90,7 @@ def read_manifest(folder: Path) -> Manifest | None:
         files={name: files.text(name) for name in files},
         tensors={name: tensors.size(name, least=0) for name in tensors},
     )
-    for name, digest in manifest.files.items():
+    for name, digest in manifest.files.items() if verify else ():
         if not (folder / name).is_file() or file_digest(folder / name) != digest:
             raise UserError(f"{folder / name} is missing, damaged or edited; make the {kind} again")
     return manifest
@@ -81,11 +98,3 @@ def read_manifest(folder: Path) -> Manifest | None:
 
 def file_digest(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
-
-
-def checksum(tensor: torch.Tensor) -> int:
-    """CRC-32 of the dtype, the shape, each block's 64-bit sum and the last bytes. Summing runs at memory's speed."""
-    data = tensor.reshape(-1).view(torch.uint8).numpy()
-    whole = len(data) // _BLOCK_BYTES * _BLOCK_BYTES
-    sums = data[:whole].view("<u8").reshape(-1, _BLOCK_BYTES // 8).sum(axis=1)
-    return zlib.crc32(f"{tensor.dtype}{list(tensor.shape)}".encode() + sums.tobytes() + data[whole:].tobytes())

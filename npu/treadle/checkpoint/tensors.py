@@ -9,8 +9,9 @@ from pathlib import Path
 import safetensors
 import torch
 
+from treadle.checkpoint.checksum import checksum
 from treadle.checkpoint.config import Config, read_json
-from treadle.checkpoint.manifest import WEIGHTS_FILE, Manifest, checksum
+from treadle.checkpoint.manifest import Manifest
 from treadle.quant import fp8, int8
 from treadle_common.errors import UserError
 
@@ -79,14 +80,14 @@ class _Entry:
 class Tensors:
     """Every file's header is read at once, so that a truncated checkpoint is refused before any work is done."""
 
-    def __init__(self, folder: Path, manifest: Manifest | None, block: tuple[int, int] | None) -> None:
+    def __init__(self, folder: Path, manifest: Manifest | None, block: tuple[int, int] | None, rank: int = 0) -> None:
         self.on_read: Callable[[int], object] = lambda size: None
         """Told the bytes of each tensor, the first time that it is read."""
         self.total_bytes = 0
-        self._folder, self._manifest, self._block = folder, manifest, block
+        self._folder, self._manifest, self._block, self._rank = folder, manifest, block, rank
         self._entries: dict[str, _Entry] = {}
         self._seen: set[str] = set()
-        for name in [WEIGHTS_FILE] if manifest else shard_names(folder):
+        for name in [manifest.weights_file(rank)] if manifest else shard_names(folder):
             path = folder / name
             if not path.exists():
                 if name == SINGLE_FILE:
@@ -95,10 +96,14 @@ class Tensors:
             self._entries |= _read_header(path)
             self.total_bytes += path.stat().st_size
         # An engine's tensors stay in use. Any other has its own mapping, whose pages leave memory along with it.
-        self._whole_engine = _map(folder / WEIGHTS_FILE, slice(None)) if manifest and manifest.engine else None
+        self._whole_engine = _map(path, slice(None)) if manifest and manifest.engine else None
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
+
+    def holds(self, linear: str) -> bool:
+        """Whether a layer's weight is here in any form: plain, quantised or packed."""
+        return any(name.removeprefix("packed.").startswith(f"{linear}.") for name in self._entries)
 
     def dtype(self, name: str) -> torch.dtype:
         if name not in self._entries:
@@ -115,7 +120,7 @@ class Tensors:
         data = _map(entry.path, entry.span) if self._whole_engine is None else self._whole_engine[entry.span]
         tensor = (data.clone() if entry.span.start % dtype.itemsize else data).view(dtype).view(entry.shape)
         if name not in self._seen:
-            if self._manifest and checksum(tensor) != self._manifest.tensors.get(name):
+            if self._manifest and checksum(tensor) != self._manifest.tensors.get(self._manifest.key(name, self._rank)):
                 raise UserError(f"{entry.path} is damaged: {name} has the wrong checksum; make it again")
             self._seen.add(name)
             self.on_read(tensor.nbytes)

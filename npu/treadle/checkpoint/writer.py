@@ -5,7 +5,7 @@ from typing import Any, BinaryIO
 
 import torch
 
-from treadle.checkpoint.manifest import checksum
+from treadle.checkpoint.checksum import checksum
 from treadle.checkpoint.tensors import DTYPES
 
 _ALIGNMENT = 64  # A cache line, so that kernels can read an engine in place.

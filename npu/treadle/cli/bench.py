@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle import progress
+from treadle.cli import bench_url
 from treadle.cli.shared_flags import ModelFlags
 from treadle.measure.llama_cpp import LlamaCpp
 from treadle_common import command
@@ -17,7 +18,10 @@ from treadle_common.flags import flag
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Measures prefill and decode in tokens a second. With --peer, llama.cpp runs in turn with the same threads."""
+    """Measures prefill and decode in tokens a second. With --peer, llama.cpp runs in turn with the same threads.
+
+    With --url it measures a server under load instead; `treadle bench --url URL --help` lists those flags.
+    """
 
     prompt_tokens: int = flag("The length of the prefill.", default=512, minimum=1)
     new_tokens: int = flag("The length of the decode.", default=128, minimum=1)
@@ -29,6 +33,9 @@ class Options:
 
 
 def run(argv: list[str]) -> None:
+    if bench_url.is_meant(argv):
+        bench_url.run(argv)
+        return
     options = command.parse(Options, argv, "treadle bench --model NAME_OR_FOLDER [--peer PATH] [flags]")
     report = _measure(options, _peer(options))
     print(json.dumps(report) if options.json else _table(report))
@@ -39,7 +46,7 @@ def _peer(options: Options) -> LlamaCpp | None:
         if options.peer_model:
             raise UserError("--peer-model needs --peer, the folder of llama.cpp")
         return None
-    name = os.path.basename(os.path.abspath(options.model.model))
+    name = os.path.basename(os.path.abspath(options.model.configured[0]))
     kind = "f16" if options.model.quant == "none" else "Q8_0"
     return LlamaCpp.find(options.peer, options.peer_model or options.peer / f"{name}-{kind}.gguf")
 
@@ -55,7 +62,7 @@ def _measure(options: Options, peer: LlamaCpp | None) -> dict[str, Any]:
         "prefill": (ours.prefill, options.prompt_tokens, (options.prompt_tokens, 0)),
         "decode": (ours.decode, options.new_tokens, (0, options.new_tokens)),
     }
-    report: dict[str, Any] = {"model": options.model.model, "threads": placement.threads}
+    report: dict[str, Any] = {"model": llm._runtime.source.name, "threads": placement.threads}
     with progress.bar("Measuring", options.rounds * len(workloads), "run") as bar:
         for name, (workload, tokens, peer_counts) in workloads.items():
             workload(tokens)  # The warm-up.

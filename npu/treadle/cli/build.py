@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from treadle.cli.shared_flags import RecipeFlags
+from treadle.configure import configure, report_unused
 from treadle.settings import Device, Dtype, Settings
 from treadle_common import command
 from treadle_common.errors import UserError
@@ -10,15 +12,17 @@ from treadle_common.flags import flag
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
-    """Packs a checkpoint, in its own format, for this device. --model takes the engine, and maps it into memory."""
+class Options(RecipeFlags):
+    """Packs a checkpoint, in its own format, for this device and the recipe's ranks. --model takes the engine."""
 
     checkpoint_dir: Path = flag("What `treadle convert` wrote.")
     output_dir: Path = flag("A folder that is new or empty.")
     device: Device = flag("What to pack for; auto is the CPU.", default="auto")
     dtype: Dtype = flag("As in `treadle generate`.", default="auto")
     max_context: int | None = flag("Most tokens in a sequence. Default: the model's.", default=None, minimum=1)
-    max_batch_size: int = flag("Most sequences in a step.", default=Settings.max_batch_size, minimum=1)
+    max_batch_size: int | None = flag(
+        f"Most sequences in a step. Default: {Settings.max_batch_size}.", default=None, minimum=1
+    )
 
 
 def run(argv: list[str]) -> None:
@@ -29,12 +33,16 @@ def run(argv: list[str]) -> None:
     checkpoint = source.open_source(options.checkpoint_dir.absolute())
     if checkpoint.manifest is None:
         raise UserError(f"{options.checkpoint_dir} is not a Treadle checkpoint; make one with `treadle convert`")
-    settings = Settings(
+    _, settings = configure(
+        options.checkpoint_dir,
+        options.recipe,
+        options.set,
         quant=checkpoint.manifest.quant,
         dtype=options.dtype,
         device=options.device,
         max_context=options.max_context,
         max_batch_size=options.max_batch_size,
     )
+    report_unused(settings)
     export.build(checkpoint, options.output_dir, settings)
     print(options.output_dir)

@@ -35,7 +35,7 @@ class Options:
 
 def run(argv: list[str]) -> None:
     options = command.parse(Options, argv, "treadle chat --model NAME_OR_FOLDER [flags]")
-    sampling = options.sampling.sampling()
+    sampling = options.sampling.over(options.model.configured[1].sampling)
     llm = options.model.load()
     opening = [] if options.system is None else [{"role": "system", "content": options.system}]
     llm.chat_prompt([*opening, {"role": "user", "content": "Hello"}])  # A model that cannot chat says so now.

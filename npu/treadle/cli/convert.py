@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Literal
 
 from treadle.cli.shared_flags import SourceFlags
-from treadle.settings import Dtype, Settings
+from treadle.configure import configure
+from treadle.settings import Dtype
 from treadle_common import command
 from treadle_common.flags import flag
 
@@ -25,8 +26,8 @@ def run(argv: list[str]) -> None:
 
     from treadle import export, source  # They import torch, which --help should not wait for.
 
-    settings = Settings(quant=options.quant, dtype=options.dtype, threads=options.threads)
-    export.convert(
-        source.open_source(options.model, options.revision, options.vocab_file), options.output_dir, settings
+    model, settings = configure(
+        options.model, options.recipe, options.set, quant=options.quant, dtype=options.dtype, threads=options.threads
     )
+    export.convert(source.open_source(model, options.revision, options.vocab_file), options.output_dir, settings)
     print(options.output_dir)

@@ -35,11 +35,13 @@ class Options:
 
 def run(argv: list[str]) -> None:
     options = command.parse(Options, argv, "treadle eval --model NAME_OR_FOLDER --text-file PATH [flags]")
-    text, size = read_text(options.text_file), options.window
     # With a baseline, which is the one that may come from the hub, --revision is the baseline's.
-    llm = dataclasses.replace(options.model, revision=None if options.baseline else options.model.revision).load()
+    flags = dataclasses.replace(options.model, revision=None if options.baseline else options.model.revision)
+    flags.lead()
+    text, size = read_text(options.text_file), options.window
+    llm = flags.load()
     if llm._runtime.source.manifest and not options.baseline:
-        raise UserError(f"{options.model.model} is converted; name the model that it came from with --baseline")
+        raise UserError(f"{llm._runtime.source.name} is converted; name the model that it came from with --baseline")
     if size > llm.max_context:
         raise UserError(f"--window {size} is more than the context of {llm.max_context} tokens")
     # The first window has the tokenizer's opening tokens, such as a BOS; the others need them too.
@@ -66,12 +68,13 @@ def run(argv: list[str]) -> None:
 
 
 def _baseline(options: Options, llm: "LLM") -> "LLM":
-    flags = dataclasses.replace(options.model, model=options.baseline or options.model.model)
-    baseline = dataclasses.replace(
-        flags, quant="none", dtype="float32", max_context=options.window, kv_cache_bytes=None
-    ).load()
+    """On this rank alone, whatever the recipe."""
+    shared = {name: getattr(options.model, name) for name in ("revision", "vocab_file", "device", "backend", "threads")}
+    name = options.baseline or llm._runtime.source.name
+    flags = ModelFlags(model=name, quant="none", dtype="float32", max_context=options.window, **shared)
+    baseline = flags.load()
     if baseline._runtime.source.manifest:
         raise UserError(f"{flags.model} is converted; name the model that it came from with --baseline")
     if baseline._runtime.source.spec.vocabulary != llm._runtime.source.spec.vocabulary:
-        raise UserError(f"{flags.model} and {options.model.model} have different vocabularies")
+        raise UserError(f"{flags.model} and {llm._runtime.source.name} have different vocabularies")
     return baseline

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import json
+import logging
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from treadle import progress
 from treadle.cli.shared_flags import ModelFlags, SamplingFlags
+from treadle.measure.stopwatch import Stopwatch
 from treadle.outputs import Piece
 from treadle_common import command
 from treadle_common.errors import UserError
@@ -22,26 +24,34 @@ class Options:
     """Continues each prompt. The prompts run as one batch, and the answers are printed in their order."""
 
     prompt: tuple[str, ...] = flag("The text to continue.", default=())
-    prompt_file: Path | None = flag("More prompts, one on each line that is not blank.", default=None)
-    chat: bool = flag("Make each prompt a user's message, by the model's chat template.", default=False)
+    prompt_file: Path | None = flag("More prompts, one a line; in a .jsonl file, as JSON strings.", default=None)
+    chat: bool | None = flag("Make each prompt a user's message, by the model's chat template.", default=None)
     json: bool = flag("Print a JSON object on one line for each prompt.", default=False)
+    timing: bool | None = flag("Report times on stderr. Default: with a recipe or drafts.", default=None)
     sampling: SamplingFlags
     model: ModelFlags
 
 
 def run(argv: list[str]) -> None:
     options = command.parse(Options, argv, "treadle generate --model NAME_OR_FOLDER --prompt TEXT [flags]")
-    texts, sampling = _prompts(options), options.sampling.sampling()
+    options.model.lead()
+    settings = options.model.configured[1]
+    texts, sampling = _prompts(options), options.sampling.over(settings.sampling)
+    is_chat = settings.chat if options.chat is None else options.chat
     llm = options.model.load()
-    prompts = [llm.chat_prompt([{"role": "user", "content": text}]) if options.chat else text for text in texts]
+    prompts = [llm.chat_prompt([{"role": "user", "content": text}]) if is_chat else text for text in texts]
+    watch = Stopwatch(llm._engine)
     # On a terminal the answers show the progress, and a bar would draw over them.
     with progress.bar("Generating", len(prompts), "prompt", show=len(prompts) > 1 and not sys.stdout.isatty()) as bar:
-        for piece in _in_order(llm.stream(prompts, sampling)):
+        for piece in _in_order(watch.time(llm.stream(prompts, sampling))):
             if not options.json:
                 print(piece.text, end="\n" if piece.output else "", flush=True)
             elif piece.output:
                 print(json.dumps(dataclasses.asdict(piece.output)), flush=True)
             bar.update(piece.output is not None)
+    if options.timing or (options.timing is None and (options.model.recipe or options.model.set or settings.next_n)):
+        for line in watch.report():
+            logging.getLogger("treadle").info(line)
 
 
 def _prompts(options: Options) -> list[str]:
@@ -49,13 +59,26 @@ def _prompts(options: Options) -> list[str]:
     if "" in prompts:
         raise UserError("--prompt is empty; give it some text")
     if options.prompt_file:
-        lines = [line for line in read_text(options.prompt_file).split("\n") if line.strip()]
+        path = options.prompt_file
+        numbered = [(number, line) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
+        is_json = path.suffix.lower() == ".jsonl"
+        lines = [_json_prompt(line, f"{path}, line {number}") if is_json else line for number, line in numbered]
         if not lines:
             raise UserError(f"{options.prompt_file} is empty; put a prompt on each line")
         prompts += lines
     if not prompts:
         raise UserError("there is no prompt; give --prompt or --prompt-file")
     return prompts
+
+
+def _json_prompt(line: str, where: str) -> str:
+    try:
+        value = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{where} is not JSON: {error}") from error
+    if not isinstance(prompt := value.get("prompt") if isinstance(value, dict) else value, str):
+        raise UserError(f'{where} must be a string, or an object whose "prompt" is one')
+    return prompt
 
 
 def _in_order(pieces: Iterable[Piece]) -> Iterator[Piece]:

@@ -1,12 +1,14 @@
 """The flags that several subcommands take."""
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-import treadle
-from treadle.settings import BackendName, Device, Dtype, ExeMode, Quant, Sampling, Settings
+from treadle.cli import ranks
+from treadle.configure import PathLike, configure
+from treadle.settings import BackendName, Device, DrafterName, Dtype, ExeMode, Quant, Sampling, Settings
 from treadle_common.flags import flag
 
 if TYPE_CHECKING:
@@ -15,8 +17,20 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SourceFlags:
-    model: str = flag("A hub name, or a folder: Hugging Face's, a checkpoint or an engine.", metavar="NAME_OR_FOLDER")
+class RecipeFlags:
+    recipe: Path | None = flag("A recipe in YAML. Flags win over it.", default=None, metavar="FILE")
+    set: tuple[str, ...] = flag(
+        "Changes one key of the recipe, or needs none.", default=(), metavar="SECTION.KEY=VALUE"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceFlags(RecipeFlags):
+    model: str | None = flag(
+        "A hub name, or a folder: Hugging Face's, a checkpoint or an engine. Default: the recipe's model_path.",
+        default=None,
+        metavar="NAME_OR_FOLDER",
+    )
     revision: str | None = flag("The hub branch, tag or commit.", default=None)
     vocab_file: Path | None = flag("A SentencePiece model, in place of tokenizer.json.", default=None)
 
@@ -26,32 +40,64 @@ class ModelFlags(SourceFlags):
     quant: Quant = flag("The weights' format; auto is int8 on a CPU and none elsewhere.", default="auto")
     dtype: Dtype = flag("The type of unquantised weights; float32 also widens the cache.", default="auto")
     device: Device = flag("Where to run; auto is the CPU.", default="auto")
-    backend: BackendName = flag("The C++ kernels (cpu), or plain torch (reference).", default="auto")
-    exe_mode: ExeMode = flag("Replay a recorded step, or run its operators one by one.", default="replay")
-    threads: int | None = flag("The kernels' threads. Default: the CPUs allowed.", default=None, minimum=1)
+    backend: BackendName = flag("The device's own kernels, or plain torch (reference).", default="auto")
+    exe_mode: ExeMode = flag("eager runs operators one by one; the others replay a recorded step.", default="auto")
+    threads: int | None = flag("Each rank's threads. Default: its share of the CPUs allowed.", default=None, minimum=1)
     max_context: int | None = flag("Most tokens in a sequence. Default: the model's.", default=None, minimum=1)
-    kv_cache_bytes: int | None = flag("Most bytes in the cache. Default: what fits.", default=None, minimum=1)
-    max_batch_size: int = flag("Most sequences in a step.", default=Settings.max_batch_size, minimum=1)
-    max_step_tokens: int = flag(
-        "Most tokens in a step; longer prompts go in chunks.", default=Settings.max_step_tokens, minimum=1
+    kv_cache_bytes: int | None = flag("Most bytes in a rank's cache. Default: what fits.", default=None, minimum=1)
+    max_batch_size: int | None = flag(
+        f"Most sequences in a replica's step. Default: {Settings.max_batch_size}.", default=None, minimum=1
     )
+    max_step_tokens: int | None = flag(
+        f"Most tokens in a step; longer prompts go in chunks. Default: {Settings.max_step_tokens}.",
+        default=None,
+        minimum=1,
+    )
+    next_n: int | None = flag("Most drafts that a step checks for a request. Default: 0.", default=None, minimum=0)
+    drafter: DrafterName = flag("auto is the draft model, else the MTP layer, else lookup.", default="auto")
+    draft_model_path: str | None = flag("A smaller model that drafts.", default=None, metavar="NAME_OR_FOLDER")
+
+    @functools.cached_property
+    def configured(self) -> tuple[PathLike, Settings]:
+        """The model and the settings, with the recipe merged in."""
+        flags = {name: getattr(self, name) for name in ModelFlags.__dataclass_fields__}
+        return configure(**{name: flags[name] for name in flags.keys() - {"revision", "vocab_file"}})
+
+    def lead(self, grace: float = 0) -> None:
+        """With several ranks, returns only in rank 0. Call it before reading input that can be read only once."""
+        ranks.become_leader(self.configured[1].plan.world_size, self._open, grace)
+
+    def runtime(self, grace: float = 0) -> "Runtime":
+        self.lead(grace)
+        ranks.dismiss_at_exit(runtime := self._open())
+        return runtime
 
     def load(self) -> "LLM":
-        return treadle.LLM(**dataclasses.asdict(self))
+        runtime = self.runtime()
 
-    def runtime(self) -> "Runtime":
-        return self.load()._runtime
+        from treadle.llm import LLM
+
+        return LLM._leading(runtime)
+
+    def _open(self) -> "Runtime":
+        from treadle.runtime import Runtime  # Imports torch, which a process that only starts ranks need not wait for.
+
+        return Runtime(*self.configured, self.revision, self.vocab_file)
+
+
+def _unless_recipe(text: str, default: object, **bounds: Any) -> Any:
+    return flag(f"{text} Default: {default}.", default=None, **bounds)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingFlags:
-    max_new_tokens: int = flag("Most tokens in an answer.", default=Sampling.max_new_tokens, minimum=1)
-    temperature: float = flag("0 is greedy decoding.", default=Sampling.temperature, minimum=0)
-    top_k: int = flag("Sample from this many likeliest tokens; 0 is all.", default=Sampling.top_k, minimum=0)
-    top_p: float = flag("Sample from this share of the probability.", default=Sampling.top_p, minimum=0, maximum=1)
+    max_new_tokens: int | None = _unless_recipe("Most tokens in an answer.", Sampling.max_new_tokens, minimum=1)
+    temperature: float | None = _unless_recipe("0 is greedy decoding.", 0, minimum=0)
+    top_k: int | None = _unless_recipe("Sample from this many likeliest tokens; 0 is all.", 0, minimum=0)
+    top_p: float | None = _unless_recipe("Sample from this share of the probability.", 1, minimum=0, maximum=1)
     seed: int | None = flag("Makes sampling repeatable.", default=None)
     stop: tuple[str, ...] = flag("End the answer before this text.", default=())
     ignore_eos: bool = flag("Go on past the end-of-sequence token.", default=False)
 
-    def sampling(self) -> Sampling:
-        return Sampling(**dataclasses.asdict(self))
+    def over(self, recipe: Sampling) -> Sampling:
+        return dataclasses.replace(recipe, **{name: value for name, value in vars(self).items() if value is not None})

@@ -16,6 +16,9 @@ class Request(abc.ABC):
         """The first position whose logits are still owed. Only what lies before it can come from a cached prefix."""
         self.computed = 0
         """How many tokens are in the cache."""
+        self.drafts: list[int] = []
+        """Guesses at the tokens that follow `token_ids`, for the next step to check."""
+        self.replica = 0
         self.pages: list[int] = []
         self.page_keys: list[bytes] = []
         self.error: TreadleError | None = None

@@ -22,6 +22,14 @@ class Scheduler:
         self._waiting: collections.OrderedDict[Request, None] = collections.OrderedDict()
         self._running: list[Request] = []  # Oldest first.
 
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
     def add(self, request: Request) -> None:
         self._waiting[request] = None
 
@@ -30,18 +38,21 @@ class Scheduler:
         self._waiting.pop(request, None)
         if request in self._running:
             self._running.remove(request)
-            pages, request.pages, request.computed = request.pages, [], 0
+            pages, request.pages, request.drafts, request.computed = request.pages, [], [], 0
             self.pool.release(pages)
 
     def schedule(self) -> list[tuple[Request, int]]:
-        """The requests to run next, each with how many tokens it runs from `computed` on."""
+        """The requests to run next, each with how many tokens it runs from `computed` on, drafts included."""
         chunks: list[tuple[Request, int]] = []
         budget = self._limits.tokens
         while budget and (len(chunks) < len(self._running) or self._admit()):
             request = self._running[len(chunks)]
             if not self._grow(request):
                 break
-            count = min(budget, len(request.token_ids) - request.computed)
+            if request.drafts:
+                # Drafts take no row from a request that runs after them.
+                del request.drafts[max(budget - len(self._running) + len(chunks), 0) :]
+            count = min(budget, len(request.token_ids) - request.computed) + len(request.drafts)
             chunks.append((request, count))
             budget -= count
         return chunks
@@ -52,6 +63,16 @@ class Scheduler:
         request.computed += count
         for index in filled:
             self.pool.publish(request.pages[index], _key(request, index))
+
+    def room_for_drafts(self, request: Request, most: int) -> int:
+        """Sets pages aside for up to `most` drafts, and returns how many fit. No one is preempted for a guess."""
+        length = len(request.token_ids)
+        if request.done or not request.computed == request.wanted == length - 1:
+            return 0
+        end = min(length + most, self._limits.context)
+        while len(request.pages) * PAGE_SIZE < end and self.pool.available:
+            request.pages.append(self.pool.allocate())
+        return max(min(end, len(request.pages) * PAGE_SIZE) - length, 0)
 
     def _admit(self) -> bool:
         if not self._waiting or len(self._running) == self._limits.sequences:

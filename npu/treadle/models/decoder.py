@@ -1,57 +1,108 @@
 """The one decoder, written against the backend's operators."""
 
-from treadle.backends.interface import Batch, Rows
+from collections.abc import Callable
+
+import torch
+
+from treadle.backends.interface import Batch, Choices, Room, Rows
 from treadle.models.spec import AttentionSpec, FeedForwardSpec, LatentAttentionSpec, LayerSpec, MixtureSpec, Spec
 from treadle.models.weights import Weights
+from treadle.parallel.plan import Plan
+from treadle.parallel.teams import Team, Teams
 
 
 class Decoder:
-    def __init__(self, spec: Spec, weights: Weights) -> None:
+    def __init__(self, spec: Spec, weights: Weights, teams: Teams | None = None) -> None:
+        """With `teams`, `spec` is one rank's slice."""
         self._spec, self._backend = spec, weights.backend
+        self._teams = teams = teams or Teams(Plan(), {}, weights.backend, spec.width)
         # The largest tensor goes first, while nothing else takes memory.
         self._head = weights.matrix(spec.head)
-        self._embeddings = weights.table(spec.embedding)
+        self._embeddings = weights.table(spec)
         self._frequencies = weights.backend.vector(spec.rope.frequencies)
-        self._layers = [_Layer(layer, weights) for layer in spec.layers]
+        self._layers = [_Layer(layer, weights, teams) for layer in spec.layers]
         self._norm = weights.norm(spec.final_norm)
+        if mtp := spec.predictor:
+            self._mtp_norms = [weights.norm(norm) for norm in (mtp.embedding_norm, mtp.hidden_norm, mtp.final_norm)]
+            self._mtp_projection, self._mtp_layer = weights.matrix(mtp.projection), _Layer(mtp.layer, weights, teams)
 
-    def forward(self, batch: Batch) -> Rows:
-        """The logits of the batch's output rows."""
-        backend = self._backend
-        hidden = backend.embed(batch, self._embeddings, self._spec.embedding_scale)
-        angles = backend.rope_angles(batch, self._frequencies, self._spec.rope.magnitude)
+    def forward(self, batch: Batch, keep: Callable[[torch.Tensor], None] | None = None) -> Rows:
+        """The logits of the batch's output rows. `keep` is shown every token's final state, for `predict`."""
+        hidden, angles = self._embed(batch)
         for layer in self._layers:
-            hidden = layer(batch, hidden, angles, is_last=layer is self._layers[-1])
-        return backend.linear(backend.rms_norm(hidden, self._norm), self._head)
+            hidden = layer(batch, hidden, angles, outputs_only=layer is self._layers[-1] and not keep)
+        hidden = self._backend.rms_norm(hidden, self._norm)
+        if keep:
+            self._show(hidden, keep)
+            hidden = self._backend.output_rows(batch, hidden)
+        return self._logits(hidden)
+
+    def predict(self, batch: Batch, states: Callable[[], torch.Tensor], keep: Callable[[torch.Tensor], None]) -> Rows:
+        """The MTP layer: from the state before each token, and that token, the logits of the token after it."""
+        backend, (embedding_norm, hidden_norm, final_norm) = self._backend, self._mtp_norms
+        room = Room(backend.limits.tokens, self._spec.width)
+        embedded, angles = self._embed(batch)
+        (before,) = backend.apply(lambda: [states()], [], [room])
+        halves = [backend.rms_norm(embedded, embedding_norm), backend.rms_norm(before, hidden_norm)]
+        (joined,) = backend.apply(lambda *x: [torch.cat(x, dim=1)], halves, [Room(room.most_rows, 2 * room.width)])
+        hidden = self._mtp_layer(batch, backend.linear(joined, self._mtp_projection), angles, outputs_only=True)
+        hidden = backend.rms_norm(hidden, final_norm)
+        self._show(hidden, keep)
+        return self._logits(hidden)
+
+    def _embed(self, batch: Batch) -> tuple[Rows, Rows]:
+        spec = self._spec
+        hidden = self._teams.embedding.embed(batch, self._embeddings, spec.embedding_rows, spec.embedding_scale)
+        return hidden, self._backend.rope_angles(batch, self._frequencies, spec.rope.magnitude)
+
+    def _show(self, hidden: Rows, keep: Callable[[torch.Tensor], None]) -> None:
+        self._backend.apply(lambda rows: keep(rows) or (), [hidden], [])
+
+    def _logits(self, hidden: Rows) -> Rows:
+        return self._teams.head.side_by_side(
+            lambda x: self._backend.linear(x, self._head), hidden, self._spec.vocabulary
+        )
 
 
 class _Layer:
-    def __init__(self, spec: LayerSpec, weights: Weights) -> None:
+    def __init__(self, spec: LayerSpec, weights: Weights, teams: Teams) -> None:
         attention, mlp = spec.attention, spec.feed_forward
-        self._backend = weights.backend
+        self._backend, self._team = weights.backend, teams.attention
         self._attention_norm = weights.norm(spec.attention_norm)
         self._attention = (
             _Attention(attention, weights)
             if isinstance(attention, AttentionSpec)
             else _LatentAttention(attention, weights)
         )
-        self._output = weights.matrix(attention.output)
+        self._output, self._padding = weights.matrix(attention.output), attention.output.padding
         self._feed_forward_norm = weights.norm(spec.feed_forward_norm)
-        self._feed_forward = _FeedForward(mlp, weights) if isinstance(mlp, FeedForwardSpec) else _Mixture(mlp, weights)
+        self._feed_forward = (
+            _FeedForward(mlp, weights, teams.dense)
+            if isinstance(mlp, FeedForwardSpec)
+            else _Mixture(mlp, weights, teams)
+        )
         self._output_norms = [weights.norm(norm) for norm in spec.output_norms or ()]
 
-    def __call__(self, batch: Batch, hidden: Rows, angles: Rows, is_last: bool) -> Rows:
+    def __call__(self, batch: Batch, hidden: Rows, angles: Rows, outputs_only: bool) -> Rows:
         backend = self._backend
         attended = self._attention(batch, backend.rms_norm(hidden, self._attention_norm), angles)
-        if is_last:
+        if outputs_only:
             # The other tokens have now left all that they will in the cache.
             hidden, attended = backend.output_rows(batch, hidden), backend.output_rows(batch, attended)
         if not self._output_norms:
-            hidden = backend.linear(attended, self._output, residual=hidden)
+            hidden = self._team.add_up(self._project, attended, hidden)
             return self._feed_forward(backend.rms_norm(hidden, self._feed_forward_norm), residual=hidden)
-        hidden = backend.rms_norm(backend.linear(attended, self._output), self._output_norms[0], residual=hidden)
+        update = self._team.add_up(self._project, attended, None)
+        hidden = backend.rms_norm(update, self._output_norms[0], residual=hidden)
         update = self._feed_forward(backend.rms_norm(hidden, self._feed_forward_norm), residual=None)
         return backend.rms_norm(update, self._output_norms[1], residual=hidden)
+
+    def _project(self, attended: Rows, residual: Rows | None) -> Rows:
+        backend = self._backend
+        if any(self._padding):
+            room = Room(backend.limits.tokens, self._output.layout.inputs)
+            (attended,) = backend.apply(lambda x: [torch.nn.functional.pad(x, self._padding)], [attended], [room])
+        return backend.linear(attended, self._output, residual)
 
 
 class _Attention:
@@ -93,23 +144,37 @@ class _LatentAttention:
 
 
 class _FeedForward:
-    def __init__(self, spec: FeedForwardSpec, weights: Weights) -> None:
-        self._backend = weights.backend
+    def __init__(self, spec: FeedForwardSpec, weights: Weights, team: Team) -> None:
+        self._backend, self._team = weights.backend, team
         self._gated, self._down = weights.matrix(spec.gated), weights.matrix(spec.down)
 
     def __call__(self, x: Rows, residual: Rows | None) -> Rows:
+        return self._team.add_up(self._slice, x, residual)
+
+    def _slice(self, x: Rows, residual: Rows | None) -> Rows:
         return self._backend.linear(self._backend.linear(x, self._gated), self._down, residual)
 
 
 class _Mixture:
-    def __init__(self, spec: MixtureSpec, weights: Weights) -> None:
-        self._backend = weights.backend
+    def __init__(self, spec: MixtureSpec, weights: Weights, teams: Teams) -> None:
+        self._backend, self._teams = weights.backend, teams
         self._router = weights.matrix(spec.router)
         self._routing, self._bias = spec.routing, weights.vector(spec.choice_bias) if spec.choice_bias else None
         self._gated, self._down = weights.matrix(spec.experts.gated), weights.matrix(spec.experts.down)
-        self._shared = spec.shared and _FeedForward(spec.shared, weights)
+        self._shared = spec.shared and _FeedForward(spec.shared, weights, teams.shared)
 
     def __call__(self, x: Rows, residual: Rows | None) -> Rows:
-        choices = self._backend.route(self._backend.linear(x, self._router), self._routing, self._bias)
-        routed = self._backend.experts(x, choices, self._gated, self._down, residual)
+        routed = self._routed(x, residual)
         return self._shared(x, routed) if self._shared else routed
+
+    def _routed(self, x: Rows, residual: Rows | None) -> Rows:
+        if dispatcher := self._teams.dispatcher:
+            held, chosen = self._down.layout.count, self._routing.chosen
+            return dispatcher.run(self._experts, held, chosen, x, self._route(x), residual)
+        return self._teams.experts.add_up(lambda x, onto: self._experts(x, self._route(x), onto), x, residual)
+
+    def _route(self, x: Rows) -> Choices:
+        return self._backend.route(self._backend.linear(x, self._router), self._routing, self._bias)
+
+    def _experts(self, x: Rows, choices: Choices, residual: Rows | None = None) -> Rows:
+        return self._backend.experts(x, choices, self._gated, self._down, residual)

@@ -19,16 +19,20 @@ class Linear:
 
 @dataclass(frozen=True)
 class Part:
-    """Some rows of a `Linear` that holds several projections."""
+    """Some of a `Linear`: one of the projections that it holds, or a rank's slice."""
 
     linear: Linear
     rows: slice
     expert: int | None = None
     transposed: bool = False
+    columns: slice | None = None
+    has_bias: bool = True
+    """If not, a bias that the `Linear` has counts as zeros."""
 
     @property
     def shape(self) -> tuple[int, ...]:
-        shape = (self.rows.stop - self.rows.start, self.linear.shape[-1])
+        columns = self.columns or slice(0, self.linear.shape[-1])
+        shape = (self.rows.stop - self.rows.start, columns.stop - columns.start)
         return shape[::-1] if self.transposed else shape
 
 
@@ -39,6 +43,8 @@ class MatrixSpec:
     gate: Gate | None = None
     scale: float = 1.0
     exact: bool = False
+    padding: tuple[int, int] = (0, 0)
+    """How many zeros go before and after its input."""
 
     @property
     def layout(self) -> Layout:
@@ -124,14 +130,38 @@ class LayerSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PredictorSpec:
+    """A multi-token prediction (MTP) layer. It shares the model's embedding and head."""
+
+    embedding_norm: NormSpec
+    hidden_norm: NormSpec
+    projection: MatrixSpec
+    layer: LayerSpec
+    final_norm: NormSpec
+
+
+@dataclass(frozen=True, kw_only=True)
 class Spec:
     context: int
     rope: Rope
     head: MatrixSpec
     embedding: Linear
+    embedding_rows: slice | None = None
+    """A rank's slice of the vocabulary."""
     embedding_scale: float = 1.0
     layers: Sequence[LayerSpec]
     final_norm: NormSpec
+    predictor: PredictorSpec | None = None
+
+    @property
+    def width(self) -> int:
+        return self.embedding.shape[1]
+
+    @property
+    def cached_values(self) -> int:
+        """For each token."""
+        layers = [*self.layers, *([self.predictor.layer] if self.predictor else [])]
+        return sum(layer.attention.cached_values for layer in layers)
 
     @property
     def vocabulary(self) -> int:
@@ -139,7 +169,7 @@ class Spec:
 
     def weights(self) -> Iterator[MatrixSpec | VectorSpec]:
         """All but the embedding."""
-        return _weights((self.head, *self.layers, self.final_norm))
+        return _weights((self.head, *self.layers, self.final_norm, self.predictor))
 
     def idle_weights(self) -> int:
         """How many belong to the experts that a token does not choose."""

@@ -1,14 +1,15 @@
 """From a `Spec`'s names to tensors that a backend can use."""
 
 import abc
+import dataclasses
 import functools
 
 import torch
 
 from treadle.backends.interface import Backend, Matrix, Norm, Projection
 from treadle.checkpoint.tensors import Tensors
-from treadle.models.spec import Linear, MatrixSpec, NormSpec, Part, VectorSpec
-from treadle.quant.int8 import Int8Weight
+from treadle.models.spec import Linear, MatrixSpec, NormSpec, Part, Spec, VectorSpec
+from treadle.quant.int8 import GROUP, Int8Weight
 
 
 class Weights(abc.ABC):
@@ -25,9 +26,13 @@ class Weights(abc.ABC):
     def norm(self, spec: NormSpec) -> Norm:
         return Norm(self.vector(spec), spec.eps)
 
-    def table(self, embedding: Linear) -> torch.Tensor:
-        table, dtype = self._tensors.floats(f"{embedding.name}.weight", embedding.shape), self.backend.formats.dtype
+    def table(self, spec: Spec) -> torch.Tensor:
+        table = self._embedding(spec, spec.embedding_rows or slice(0, spec.vocabulary))
+        dtype = self.backend.formats.dtype
         return self.backend.table(table if dtype == torch.float32 else table.to(dtype))
+
+    @abc.abstractmethod
+    def _embedding(self, spec: Spec, rows: slice) -> torch.Tensor: ...
 
 
 class CheckpointWeights(Weights):
@@ -47,10 +52,24 @@ class CheckpointWeights(Weights):
         def projection(part: Linear | Part) -> Projection:
             if isinstance(part, Linear):
                 return read(part)
-            weight = read(part.linear).weight[part.rows if part.expert is None else (part.expert, part.rows)]
-            return Projection(weight.T if part.transposed and isinstance(weight, torch.Tensor) else weight)
+            whole = read(part.linear)
+            weight = whole.weight[part.rows if part.expert is None else (part.expert, part.rows)]
+            bias = None if whole.bias is None else whole.bias[part.rows] * part.has_bias
+            if part.columns:
+                weight = _columns(weight, part.columns)
+            return Projection(weight.T if part.transposed and isinstance(weight, torch.Tensor) else weight, bias)
 
         return self.backend.matrix(spec.layout, ([projection(part) for part in parts] for parts in spec.stack))
+
+    def _embedding(self, spec: Spec, rows: slice) -> torch.Tensor:
+        return self._tensors.floats(f"{spec.embedding.name}.weight", spec.embedding.shape)[rows]
+
+
+def _columns(weight: torch.Tensor | Int8Weight, columns: slice) -> torch.Tensor | Int8Weight:
+    if isinstance(weight, torch.Tensor):
+        return weight[:, columns].contiguous()
+    groups = weight[:, columns.start // GROUP : -(-columns.stop // GROUP)]
+    return dataclasses.replace(groups, values=groups.values.contiguous(), scales=groups.scales.contiguous())
 
 
 class EngineWeights(Weights):
@@ -60,6 +79,9 @@ class EngineWeights(Weights):
         names = {role: f"{engine_name(spec)}.{role}" for role in ("weight", "signs", "bias")}
         held = {role: name for role, name in names.items() if role == "weight" or name in self._tensors}
         return Matrix(spec.layout, {role: self._tensors.read(name) for role, name in held.items()})
+
+    def _embedding(self, spec: Spec, rows: slice) -> torch.Tensor:
+        return self._tensors.floats(f"{spec.embedding.name}.weight", (rows.stop - rows.start, spec.width))
 
 
 def engine_name(spec: MatrixSpec) -> str:

@@ -30,3 +30,9 @@ class Plan:
 def group_of(rank: int, size: int) -> range:
     """The ranks with which `rank` shares a module of that TP size."""
     return range(rank - rank % size, rank - rank % size + size)
+
+
+def share(total: int, size: int, rank: int) -> slice:
+    """What `rank` takes of `total` things that its group of `size` shares. The first ranks may take one more."""
+    index, (each, spare) = rank % size, divmod(total, size)
+    return slice(index * each + min(index, spare), (index + 1) * each + min(index + 1, spare))

@@ -1,4 +1,4 @@
-"""DeepSeek-V3 and R1: latent attention, grouped sigmoid routing and shared experts."""
+"""DeepSeek-V3 and R1: latent attention, grouped sigmoid routing, shared experts and an MTP layer."""
 
 import dataclasses
 
@@ -14,6 +14,7 @@ from treadle.models.spec import (
     MixtureSpec,
     NormSpec,
     Part,
+    PredictorSpec,
     Spec,
     VectorSpec,
 )
@@ -28,7 +29,18 @@ def deepseek_v3(config: Config) -> Spec:
         mlp = llama.feed_forward(config, [f"{name}.mlp"]) if is_dense else _mixture(config, f"{name}.mlp")
         return llama.layer(config, name, _attention(config, f"{name}.self_attn"), mlp)
 
-    return llama.decoder(config, make_layer, rotary_dim=config.size("qk_rope_head_dim", most=1 << 16))
+    spec = llama.decoder(config, make_layer, rotary_dim=config.size("qk_rope_head_dim", most=1 << 16))
+    if not config.size("num_nextn_predict_layers", 0, least=0):
+        return spec
+    name = f"model.layers.{len(spec.layers)}"
+    predictor = PredictorSpec(
+        embedding_norm=llama.norm(config, f"{name}.enorm.weight"),
+        hidden_norm=llama.norm(config, f"{name}.hnorm.weight"),
+        projection=MatrixSpec([[Linear(f"{name}.eh_proj", (spec.width, 2 * spec.width))]]),
+        layer=make_layer(name, len(spec.layers)),
+        final_norm=llama.norm(config, f"{name}.shared_head.norm.weight"),
+    )
+    return dataclasses.replace(spec, predictor=predictor)
 
 
 def _attention(config: Config, name: str) -> LatentAttentionSpec:

@@ -1,0 +1,63 @@
+"""What every rank runs: each case of a JSON file, through `LLM`. One start serves them all."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import psutil
+import torch
+
+from npu.tests import tiny
+from treadle import LLM, Sampling, UserError
+from treadle.requests import Scoring
+
+PROMPT = tiny.tokens(45)
+PROMPTS = [tiny.tokens(length, seed=length) for length in (3, 40, 17, 1, 22)]
+GREEDY = [Sampling(max_new_tokens=count, ignore_eos=True) for count in (9, 3, 6, 1, 5)]
+SEEDED = Sampling(max_new_tokens=8, temperature=0.9, top_k=20, seed=3, ignore_eos=True)
+
+
+def answers(llm):
+    return {
+        "logits": llm.logits(PROMPT),
+        "greedy": [output.token_ids for output in llm.generate(PROMPTS, GREEDY)],
+        "seeded": llm.generate([PROMPTS[2]], SEEDED)[0].token_ids,
+    }
+
+
+def invariance(llm):
+    """The same prompt on the first replica, alone, and then among others wherever it falls."""
+    if not llm._runtime.crew.ranks.rank:
+        others = [Scoring(prompt, torch.empty(len(prompt), tiny.VOCABULARY).numpy()) for prompt in PROMPTS]
+        alone, among = torch.empty(2, len(PROMPT), tiny.VOCABULARY)
+        list(llm._drive([Scoring(PROMPT, alone.numpy())]))
+        list(llm._drive([*others[:3], Scoring(PROMPT, among.numpy()), *others[3:]]))
+        llm._runtime.crew.tell("end")
+        return alone, among
+    return llm._runtime.crew.follow()
+
+
+def calls(llm):
+    rank = int(os.environ["RANK"])
+    found = {"own": [output.token_ids for output in llm.generate(PROMPTS[:rank], GREEDY[:rank])]}
+    try:
+        llm.generate([[1], [999 * rank]])
+    except UserError as error:
+        found["error"] = str(error)
+    for closers in ({0}, {1}, {0, 1}):
+        stream = llm.stream([PROMPTS[rank]], GREEDY[0])
+        found[str(closers)] = len([next(stream)] if rank in closers else list(stream))
+        stream.close()
+    found["after"] = llm.generate(PROMPTS[:1], GREEDY[0])[0].token_ids
+    found["listening"] = {each.laddr.ip for each in psutil.Process().net_connections() if each.status == "LISTEN"}
+    return found
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    results = {}
+    for name, (function, keywords) in json.loads((folder / "cases.json").read_text()).items():
+        print(name, flush=True)
+        results[name] = globals()[function](LLM(**keywords))
+    torch.save(results, folder / f"{os.environ['RANK']}.pt")

@@ -1,0 +1,172 @@
+"""Real ranks under many plans, against one rank."""
+
+import functools
+import json
+import os
+import sys
+
+import pytest
+import torch
+
+from npu.tests import tiny
+from npu.tests.ranks import rank_program
+from treadle import LLM, UserError, export
+from treadle.checkpoint.config import Config
+from treadle.configure import configure
+from treadle.models.families import read_spec
+from treadle.parallel.plan import Plan
+from treadle.parallel.sharding import shard
+from treadle.placement import footprint
+from treadle.settings import Settings
+from treadle.source import open_source
+from treadle_launcher import Options, launch, make_plan
+
+EIGHT_HEADS = {"num_attention_heads": 8}
+MODELS = {
+    "dense": ("llama", EIGHT_HEADS | {"attention_bias": True, "mlp_bias": True, "intermediate_size": 150}),
+    "odd": ("qwen3", {"num_attention_heads": 12, "num_key_value_heads": 3}),
+    "moe": ("granitemoe", {"num_local_experts": 8, "num_attention_heads": 4, "hidden_size": 88}),
+    "latent": ("deepseek_v3", EIGHT_HEADS | {"num_key_value_heads": 8, "num_nextn_predict_layers": 1}),
+    "grok": ("grok-1", EIGHT_HEADS | {"num_experts": 8}),
+}
+FLOAT, INT8 = {"quant": "none", "dtype": "float32"}, {"quant": "int8"}
+KINDS = ("attn", "dense", "moe", "shared", "embed", "lmhead")
+MICRO = "model_config.custom_params.micro_batch_mode="
+
+# Ranks, model, the TP sizes in the order of KINDS, keywords, and more of the recipe.
+CASES = {
+    "dense-dp2": (2, "dense", "111111", FLOAT),
+    "dense-tp2": (2, "dense", "221122", FLOAT),
+    "dense-tp2-eager": (2, "dense", "121121", FLOAT | {"exe_mode": "eager"}),
+    "dense-tp2-int8": (2, "dense", "221122", INT8),
+    "odd-tp2": (2, "odd", "211112", FLOAT),
+    "moe-ep2": (2, "moe", "111111", FLOAT),
+    "moe-tp2": (2, "moe", "112111", FLOAT),
+    "moe-reference": (2, "moe", "111122", FLOAT | {"backend": "reference"}),
+    "latent-ep2-micro": (2, "latent", "111122", FLOAT, MICRO + "1"),
+    "latent-sp2-micro": (2, "latent", "221222", FLOAT, MICRO + "2"),
+    "latent-mtp-micro": (2, "latent", "111122", FLOAT | {"next_n": 2}, MICRO + "1"),
+    "dense-draft-model": (2, "dense", "121112", FLOAT | {"next_n": 3, "draft_model_path": "odd"}),
+    "dense-tp4": (4, "dense", "441144", FLOAT),
+    "dense-mixed": (4, "dense", "241124", FLOAT | {"max_step_tokens": 16}),
+    "dense-tp4-int8": (4, "dense", "441111", INT8),
+    "moe-ep4": (4, "moe", "111141", FLOAT),
+    "moe-ep2-tp2": (4, "moe", "212112", FLOAT),
+    "latent-tp4": (4, "latent", "444444", FLOAT),
+    "latent-mixed": (4, "latent", "242412", FLOAT | {"next_n": 1}),
+    "grok-tp8": (8, "grok", "818188", FLOAT),
+    "grok-ep8": (8, "grok", "811111", FLOAT),
+}
+OTHERS = {
+    "invariance": ("invariance", 4, "latent", "242412", INT8),
+    "invariance-micro": ("invariance", 2, "latent", "111122", INT8, MICRO + "1"),
+    "calls": ("calls", 2, "moe", "111111", FLOAT),
+}
+ENGINE = "dense-tp2-int8"
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    return {name: str(tiny.write_model(root / name, family, **sizes)) for name, (family, sizes) in MODELS.items()}
+
+
+def keywords_for(folders, ranks, model, sizes, keywords, *more):
+    plan = [f"parallel_config.{kind}_tp_size={size}" for kind, size in zip(KINDS, sizes, strict=True)]
+    keywords = {name: folders.get(value, value) for name, value in keywords.items()}
+    return {"model": folders[model], "set": [f"parallel_config.world_size={ranks}", *plan, *more], **keywords}
+
+
+@pytest.fixture(scope="module")
+def results(folders, tmp_path_factory):
+    """Every rank's results of all the cases with that many ranks."""
+
+    @functools.cache
+    def run(ranks):
+        folder = tmp_path_factory.mktemp(f"ranks{ranks}")
+        cases = {name: ("answers", *case) for name, case in CASES.items()} | OTHERS
+        cases = {name: (case[0], keywords_for(folders, *case[1:])) for name, case in cases.items() if case[1] == ranks}
+        if ENGINE in cases:
+            model, settings = configure(**cases[ENGINE][1])
+            export.convert(open_source(model), folder / "checkpoint", Settings(quant="int8"))
+            export.build(open_source(folder / "checkpoint"), folder / "engine", settings)
+            cases["checkpoint"] = "answers", cases[ENGINE][1] | {"model": str(folder / "checkpoint")}
+            cases["engine"] = "answers", {"model": str(folder / "engine")}
+        (folder / "cases.json").write_text(json.dumps(cases))
+        options = Options(accelerator="cpu", devices=str(ranks), module=True, python=sys.executable)
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        return launch(make_plan([rank_program.__name__, str(folder)], options, environment=environment)), folder
+
+    def load(ranks):
+        outcome, folder = run(ranks)
+        assert outcome.exit_code == 0, outcome.report
+        return [torch.load(folder / f"{rank}.pt") for rank in range(ranks)]
+
+    return load
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_rank_gets_one_ranks_answers(folders, results, name):
+    ranks, model, _, keywords, *_ = CASES[name]
+    formats = {key: keywords[key] for key in keywords.keys() & {"quant", "dtype"}}
+    expected = rank_program.answers(LLM(folders[model], threads=1, **formats))
+    first, *others = (each[name] for each in results(ranks))
+    for other in others:
+        assert torch.equal(other["logits"], first["logits"])
+        assert (other["greedy"], other["seeded"]) == (first["greedy"], first["seeded"])
+    if formats == INT8:
+        # A slice's inputs are rounded apart from the rest, so only the size of the error can agree.
+        exact = LLM(folders[model], threads=1, **FLOAT).logits(rank_program.PROMPT)
+        assert (first["logits"] - exact).norm() < 1.3 * (expected["logits"] - exact).norm()
+    else:
+        torch.testing.assert_close(first["logits"], expected["logits"], atol=1e-4, rtol=0)
+        assert (first["greedy"], first["seeded"]) == (expected["greedy"], expected["seeded"])
+
+
+@pytest.mark.parametrize("kind", ["checkpoint", "engine"])
+def test_converted_slices_are_the_same_bits(results, kind):
+    found = results(2)[0]
+    assert torch.equal(found[kind]["logits"], found[ENGINE]["logits"])
+
+
+@pytest.mark.parametrize("name", ["invariance", "invariance-micro"])
+def test_the_company_changes_no_bit(results, name):
+    assert torch.equal(*results(OTHERS[name][1])[0][name])
+
+
+def test_ranks_may_ask_for_different_things(folders, results):
+    expected = rank_program.answers(LLM(folders["moe"], threads=1, **FLOAT))["greedy"]
+    for rank, found in enumerate(each["calls"] for each in results(2)):
+        assert (found["own"], found["after"]) == (expected[:rank], expected[0])
+        assert found["error"].startswith("rank 1: prompt 2 has the token id 999")
+        assert [found[str(closers)] for closers in ({rank}, {1 - rank}, {0, 1})] == [1, 9, 1]
+
+
+def test_ranks_on_one_machine_listen_on_loopback(results):
+    assert [each["calls"]["listening"] for each in results(2)] == [{"127.0.0.1"}] * 2
+
+
+def test_llm_starts_no_ranks(folders):
+    with pytest.raises(UserError, match="world_size is 2, and only this process was started"):
+        LLM(folders["dense"], set=["parallel_config.world_size=2"])
+
+
+def spec_of(family, **sizes):
+    return read_spec(Config(tiny.CONFIG | tiny.FAMILIES[family] | sizes, "config.json"))
+
+
+def test_sizes_that_do_not_divide_name_those_that_do():
+    with pytest.raises(UserError, match=r"52 heads; use 1, 2, 4, 13, 26, 52$"):
+        shard(spec_of("llama", num_attention_heads=52), Plan(world_size=8, attn_tp_size=8), 0, False)
+    with pytest.raises(UserError, match=r"6 experts; set moe_tp_size to 2, 4$"):
+        shard(spec_of("mixtral", num_local_experts=6), Plan(world_size=4), 0, False)
+
+
+def test_a_rank_holds_only_its_slice():
+    spec, plan = spec_of("llama", num_attention_heads=8), Plan(**dict.fromkeys(vars(Plan()), 2))
+    whole, *slices = (
+        footprint(each, torch.float32, Settings(quant="none"))
+        for each in (spec, shard(spec, plan, 0, False), shard(spec, plan, 1, False))
+    )
+    assert sum(each.weight_bytes for each in slices) == whole.weight_bytes
+    assert [each.token_bytes for each in slices] == [whole.token_bytes // 2] * 2

@@ -1,0 +1,89 @@
+"""Makes a command run on all its ranks. The command's own code goes on only in rank 0."""
+
+import atexit
+import contextlib
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NoReturn
+
+from treadle.parallel.membership import find_membership
+from treadle_common import host
+from treadle_common.errors import TreadleError, UserError
+
+if TYPE_CHECKING:
+    from treadle.runtime import Runtime
+
+_LEAST_RANK_BYTES = 200_000_000  # What importing torch takes.
+_STOP_SECONDS = 5
+
+
+def become_leader(world_size: int, load: Callable[[], "Runtime"], grace: float) -> None:
+    """Returns in rank 0 alone. A process on its own starts the ranks, and any other rank loads and follows.
+
+    `grace` is how long rank 0 may go on working after SIGTERM.
+    """
+    if world_size == 1:
+        return
+    if (membership := find_membership()) is None:
+        _start(world_size, grace)
+    if membership.rank:
+        _follow(load)
+
+
+def dismiss_at_exit(runtime: "Runtime") -> None:
+    def dismiss() -> None:
+        with contextlib.suppress(TreadleError):
+            crew.tell("exit")
+
+    if crew := runtime.crew:
+        atexit.register(dismiss)
+
+
+def _start(world_size: int, grace: float) -> NoReturn:
+    import treadle_launcher  # One rank needs none of it.
+
+    if world_size * _LEAST_RANK_BYTES > host.available_memory():
+        raise UserError(
+            f"this machine has too little memory for {world_size} ranks; "
+            "lower world_size, or start the command on several machines with treadle-run, mpirun or srun"
+        )
+    options = treadle_launcher.Options(
+        accelerator="cpu",  # Only counts processes. Each rank opens its own device, and says so if it cannot.
+        devices=str(world_size),
+        num_nodes=1,
+        module=True,
+        python=sys.executable,
+        prefix="others",
+        shutdown_timeout=grace + _STOP_SECONDS,
+    )
+    environment = {**os.environ, "PYTHONSAFEPATH": "1"}  # Or a file in the user's folder could hide a package.
+    plan = treadle_launcher.make_plan(["treadle.cli.main", *sys.argv[1:]], options, environment=environment)
+    outcome = treadle_launcher.launch(plan)
+    # A user's mistake has had its line from rank 0.
+    if outcome.failed_rank is not None and (outcome.failed_rank, outcome.exit_code) != (0, UserError.exit_code):
+        print(outcome.report, file=sys.stderr)
+    sys.exit(outcome.exit_code)
+
+
+def _follow(load: Callable[[], "Runtime"]) -> NoReturn:
+    from treadle.parallel.ranks import SharedError
+
+    logging.getLogger("treadle").setLevel(logging.ERROR)
+    try:
+        crew = load().crew
+    except TreadleError as error:
+        if isinstance(error.__cause__, SharedError):
+            sys.exit(0)  # Rank 0 reports it, and must not be stopped before it has.
+        raise
+    assert crew
+    # When to stop is for rank 0 to say, since it may have requests to finish. Its death ends the wait too.
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.SIG_IGN)
+    try:
+        crew.follow()
+    except TreadleError:
+        sys.exit(1)
+    sys.exit(0)
