@@ -26,8 +26,7 @@ class Prompts:
     def token_ids(self, prompt: Prompt, name: str, room: int) -> list[int]:
         """Refuses, by `name`, a prompt that leaves less than `room` tokens of the context."""
         if isinstance(prompt, str):
-            self._refuse_huge(prompt, name)
-            token_ids = self.tokenizer.encode(prompt) if prompt else []
+            token_ids = self.encode(prompt, name) if prompt else []
         else:
             try:
                 token_ids = [operator.index(token_id) for token_id in prompt]
@@ -40,15 +39,22 @@ class Prompts:
                 f"{name} has {len(token_ids)} tokens, and the context holds {self.context}"
                 f"{', the answer included' if room else ''}; shorten it"
             )
+        self.check_ids(token_ids, name)
+        return token_ids
+
+    def check_ids(self, token_ids: Sequence[int], name: str) -> None:
         if outside := [token_id for token_id in token_ids if not 0 <= token_id < self.vocabulary]:
             raise UserError(f"{name} has the token id {outside[0]}; the model's are 0 to {self.vocabulary - 1}")
-        return token_ids
+
+    def encode(self, text: str, name: str, add_special_tokens: bool = True) -> list[int]:
+        """Tokenising megabytes takes seconds and gigabytes, so text that cannot fit is refused by its length."""
+        if len(text) > 16 * self.context and len(text) > self._longest_token * self.context:
+            raise UserError(f"{name} has {len(text):,} characters, and the context holds {self.context} tokens")
+        return self.tokenizer.encode(text, add_special_tokens)
 
     def chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
         """The prompt that asks for the assistant's next message, by the model's chat template."""
-        text = self._chat_template.render(messages)
-        self._refuse_huge(text, "the conversation")
-        return self.tokenizer.encode(text, add_special_tokens=False)
+        return self.encode(self._chat_template.render(messages), "the conversation", add_special_tokens=False)
 
     @functools.cached_property
     def _chat_template(self) -> "ChatTemplate":
@@ -58,7 +64,6 @@ class Prompts:
             raise UserError("a chat template needs tokenizer.json, for its special tokens; give a plain prompt")
         return ChatTemplate(self._source.folder)
 
-    def _refuse_huge(self, text: str, name: str) -> None:
-        """Tokenising megabytes takes seconds and gigabytes, so text that cannot fit is refused by its length."""
-        if len(text) > 16 * self.context and len(text) > self.tokenizer.longest_token() * self.context:
-            raise UserError(f"{name} has {len(text):,} characters, and the context holds {self.context} tokens")
+    @functools.cached_property
+    def _longest_token(self) -> int:
+        return self.tokenizer.longest_token()

@@ -12,8 +12,10 @@ from treadle_common.errors import UserError
 _COMMANDS = {
     "generate": ("generate", "Continue prompts."),
     "chat": ("chat", "Talk with a model."),
+    "serve": ("serve", "Answer OpenAI-style HTTP requests."),
     "convert": ("convert", "Write a portable, quantised checkpoint."),
     "build": ("build", "Pack a checkpoint into an engine that starts at once."),
+    "plan": ("plan", "Check a recipe, and show its groups of ranks and their memory."),
     "bench": ("bench", "Measure speed, alone or beside llama.cpp."),
     "eval": ("evaluate", "Measure perplexity, and the distance from float32."),
 }

@@ -26,7 +26,7 @@ def sample(logits: Logits, draw: Draw) -> int:
     if draw.temperature < 1e-30:
         return best
 
-    ids = _likeliest(logits, draw.top_k) if 0 < draw.top_k < len(logits) else None
+    ids = likeliest(logits, draw.top_k) if 0 < draw.top_k < len(logits) else None
     weights = (logits if ids is None else logits[ids]) - logits[best]
     # The floor changes no sum, and keeps overflow and slow subnormal numbers away.
     np.maximum(weights, np.float32(max(-80 * draw.temperature, -1e38)), out=weights)
@@ -40,7 +40,7 @@ def sample(logits: Logits, draw: Draw) -> int:
     return drawn if ids is None else int(ids[drawn])
 
 
-def _likeliest(logits: Logits, count: int) -> npt.NDArray[np.intp]:
+def likeliest(logits: Logits, count: int) -> npt.NDArray[np.intp]:
     """The ids of the `count` largest logits, largest first."""
     # The maxima of `count` disjoint slices are `count` logits, so the smallest of them is a cheap lower bound.
     bound = logits[: len(logits) // count * count].reshape(count, -1).max(axis=1).min()

@@ -11,6 +11,7 @@ import jinja2.ext
 import jinja2.sandbox
 
 from treadle.checkpoint.config import read_json
+from treadle.text.tokenizer import special_tokens
 from treadle_common.errors import UserError
 from treadle_common.text_files import read_text
 
@@ -26,11 +27,7 @@ class ChatTemplate:
             source = source.get("default")
         if not source or not isinstance(source, str):
             raise UserError("this model has no chat template; use an instruction-tuned model, or a plain prompt")
-        self._special_tokens = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name, token in (read_json(folder / "special_tokens_map.json", optional=True) | settings).items()
-            if name.endswith("_token") and token is not None
-        }
+        self._special_tokens = special_tokens(folder)
         environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
         )

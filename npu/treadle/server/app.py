@@ -1,0 +1,207 @@
+"""The routes."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from treadle.prompts import Prompts
+from treadle.server import bodies
+from treadle.server.config import Config
+from treadle.server.errors import CLIENT_LEFT, ApiError
+from treadle.server.gate import Gate, error_response
+from treadle.server.intake import Intake
+from treadle.server.metrics import Metrics
+from treadle.server.replies import ChatReply, CompletionReply, Reply
+from treadle.server.worker import Job, Worker
+from treadle.text.tokenizer import special_tokens
+from treadle_common.errors import UserError
+
+_log = logging.getLogger("treadle")
+
+_EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # Or nginx would hold the events back.
+]
+
+
+class Api:
+    def __init__(self, prompts: Prompts, folder: Path, worker: Worker, metrics: Metrics, config: Config) -> None:
+        self._prompts, self._worker, self._metrics, self._config = prompts, worker, metrics, config
+        self._intake = Intake(prompts, worker.outbox)
+        self._queued = 0
+        self._special_tokens = {name: text for name, text in special_tokens(folder).items() if isinstance(text, str)}
+        self._card = {
+            "id": config.names[0],
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "treadle",
+            "max_model_len": prompts.context,
+        }
+
+    def app(self) -> ASGIApp:
+        routes = [
+            Route("/v1/completions", _Endpoint(self._complete), methods=["POST"]),
+            Route("/v1/chat/completions", _Endpoint(self._chat), methods=["POST"]),
+            Route("/v1/models", self._models),
+            Route("/v1/models/{name:path}", self._model),
+            Route("/tokenize", self._tokenize, methods=["POST"]),
+            Route("/detokenize", self._detokenize, methods=["POST"]),
+            Route("/tokenizer_info", self._tokenizer_info),
+            Route("/health", self._health),
+            Route("/metrics", self._report),
+        ]
+        handlers = dict.fromkeys([ApiError, UserError, HTTPException, ClientDisconnect, Exception], _refuse)
+        app = Starlette(routes=routes, exception_handlers=handlers)
+        return Gate(app, {route.path for route in routes}, self._config.api_key, self._metrics)
+
+    async def _complete(self, request: Request, send: Send) -> None:
+        await self._generate(request, send, bodies.Completion, CompletionReply)
+
+    async def _chat(self, request: Request, send: Send) -> None:
+        await self._generate(request, send, bodies.Chat, ChatReply)
+
+    async def _generate(
+        self, request: Request, send: Send, kind: type[bodies.Completion | bodies.Chat], reply_kind: type[Reply]
+    ) -> None:
+        arrival = time.monotonic()
+        body = await self._body(request, kind)
+        with self._places(body.choice_count()):
+            job = Job(await asyncio.to_thread(self._intake.answers, body), body.stream, arrival)
+            prompt_tokens = sum(answer.prompt_tokens for answer in job.answers[:: body.n])
+            self._metrics.prompt_tokens.inc(prompt_tokens)
+            request_id, name = request.scope["request_id"], self._config.names[0]
+            reply = reply_kind(request_id, name, body, prompt_tokens, self._prompts.tokenizer)
+            with self._worker.running(job), _watching(request.receive, job):
+                if body.stream:
+                    await _stream(job, reply, send)
+                    return
+                deltas = await job.take()
+            if job.error:
+                response = error_response(job.error)
+            else:
+                response = Response(await asyncio.to_thread(reply.whole, deltas), media_type="application/json")
+            await response(request.scope, request.receive, send)
+
+    @contextlib.contextmanager
+    def _places(self, count: int) -> Iterator[None]:
+        """Held until the reply is sent, so that the limit bounds memory even if clients do not read."""
+        limit = self._config.max_queue
+        if count > limit:
+            raise ApiError(f"the request asks for {count} answers, and the queue holds {limit}; split it", "n")
+        if self._queued + count > limit:
+            raise ApiError(f"the queue of {limit} answers is full; try again later", code="queue_full", status=429)
+        self._queued += count
+        try:
+            yield
+        finally:
+            self._queued -= count
+
+    async def _body(self, request: Request, kind: type[bodies.B]) -> bodies.B:
+        limit, raw = self._config.max_body_bytes, bytearray()
+        too_large = f"the body is larger than the limit of {limit} bytes"
+        if int(request.headers.get("content-length", 0)) > limit:
+            raise ApiError(too_large, status=413)
+        async for chunk in request.stream():
+            raw += chunk
+            if len(raw) > limit:
+                raise ApiError(too_large, status=413)
+        if self._config.log_requests:
+            _log.info("%s %s %r", request.scope["request_id"], request.scope["path"], raw.decode(errors="replace"))
+        body = await asyncio.to_thread(bodies.parse, kind, bytes(raw))
+        if body.model:
+            self._check_name(body.model)
+        return body
+
+    def _check_name(self, name: str) -> None:
+        if name not in self._config.names:
+            problem = f"this server has the model {self._config.names[0]!r}, not {name!r}"
+            raise ApiError(problem, "model", "model_not_found", status=404)
+
+    async def _models(self, request: Request) -> Response:
+        return _json({"object": "list", "data": [self._card]})
+
+    async def _model(self, request: Request) -> Response:
+        self._check_name(request.path_params["name"])
+        return _json(self._card)
+
+    async def _tokenize(self, request: Request) -> Response:
+        return _json(await asyncio.to_thread(self._intake.tokenize, await self._body(request, bodies.Tokenize)))
+
+    async def _detokenize(self, request: Request) -> Response:
+        return _json(await asyncio.to_thread(self._intake.detokenize, await self._body(request, bodies.Detokenize)))
+
+    async def _tokenizer_info(self, request: Request) -> Response:
+        return _json(self._special_tokens)
+
+    async def _health(self, request: Request) -> Response:
+        if self._worker.refusal:
+            return error_response(self._worker.refusal)
+        if (seconds := self._worker.seconds_without_progress()) > self._config.stall_seconds:
+            raise ApiError(f"the engine has made no progress for {seconds:.0f} seconds", status=503)
+        return _json({"status": "ok"})
+
+    async def _report(self, request: Request) -> Response:
+        return Response(self._metrics.text(), media_type="text/plain; version=0.0.4")
+
+
+class _Endpoint:
+    """Lets a handler send for itself, so that one `with` block spans a job from the queue to its last byte."""
+
+    def __init__(self, handler: Callable[[Request, Send], Awaitable[None]]) -> None:
+        self._handler = handler
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._handler(Request(scope, receive), send)
+
+
+@contextlib.contextmanager
+def _watching(receive: Receive, job: Job) -> Iterator[None]:
+    """Ends the job when its client leaves. A failed write would not tell: a queued job writes nothing."""
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        job.fail(CLIENT_LEFT)
+
+    watcher = asyncio.create_task(watch())
+    try:
+        yield
+    finally:
+        watcher.cancel()
+
+
+async def _stream(job: Job, reply: Reply, send: Send) -> None:
+    await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+    is_over = False
+    while not is_over:
+        events = reply.events(await job.take())
+        if is_over := bool(job.error or not job.unfinished):
+            events += f"data: {job.error.json()}\n\n" if job.error else reply.last_events()
+        await send({"type": "http.response.body", "body": events.encode(), "more_body": not is_over})
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = ApiError(f"{error.detail}: {request.method} {request.scope['path']}", status=error.status_code)
+    elif isinstance(error, ClientDisconnect):
+        error = CLIENT_LEFT
+    elif not isinstance(error, ApiError | UserError):
+        error = ApiError("the server failed; see its log", status=500)
+    return error_response(ApiError.of(error))
+
+
+def _json(value: dict[str, Any]) -> Response:
+    return Response(json.dumps(value), media_type="application/json")

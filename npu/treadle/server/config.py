@@ -1,0 +1,28 @@
+"""What the server is told at start, and the limits that no flag moves."""
+
+from dataclasses import dataclass
+
+MAX_NESTING = 64
+MAX_SCHEMA_NESTING = 32
+MAX_SCHEMA_BYTES = 64 << 10
+MAX_CHOICES = 128
+MAX_PROMPTS = 256
+MAX_MESSAGES = 4096
+MAX_STOPS = 32
+MAX_STOP_LENGTH = 256
+MAX_BIASES = 1024
+MAX_TOP_LOGPROBS = 20
+MAX_LOGPROBS = 2_000_000
+"""In one reply, which is held in memory."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    names: tuple[str, ...]
+    """What a request may call the model. Replies use the first."""
+    api_key: str | None = None
+    max_body_bytes: int = 4 << 20
+    max_queue: int = 1024
+    grace_seconds: float = 30.0
+    stall_seconds: float = 120.0
+    log_requests: bool = False

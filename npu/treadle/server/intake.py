@@ -1,0 +1,105 @@
+"""From a checked body to the engine's requests. It tokenises and compiles, so it runs off the event loop."""
+
+import functools
+from typing import Any, NamedTuple
+
+from treadle.prompts import Prompts
+from treadle.requests import ending_ids
+from treadle.server import config
+from treadle.server.answers import Answer, Outbox, Question
+from treadle.server.bodies import Chat, Completion, Detokenize, Tokenize
+from treadle.server.errors import ApiError
+from treadle.server.grammar import Grammars
+from treadle.server.steering import Steering, is_steered
+from treadle.settings import Sampling
+
+_COMPLETION_TOKENS = 16  # OpenAI's default. A chat's is all that fits.
+
+
+class _Given(NamedTuple):
+    token_ids: list[int]
+    echo: str | None
+
+
+class Intake:
+    def __init__(self, prompts: Prompts, outbox: Outbox) -> None:
+        self._prompts, self._outbox = prompts, outbox
+        self._grammars = Grammars(prompts)
+
+    def answers(self, body: Completion | Chat) -> list[Answer]:
+        """`n` for each prompt, in the order of their indices."""
+        prompts = self._prompts
+        if isinstance(body, Chat):
+            if body.top_logprobs and not body.logprobs:
+                raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
+            asked = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+            default, top = prompts.context, body.top_logprobs if body.logprobs else None
+            conversation = prompts.chat([message.for_template() for message in body.messages])
+            given = [_Given(self._fitted(conversation, "the conversation", "messages", asked), None)]
+        else:
+            asked, default, top = body.max_tokens, _COMPLETION_TOKENS, body.logprobs
+            given = [self._prompt(body, index) for index in range(len(body.prompt))]
+        most = default if asked is None else asked
+        if top is not None:
+            scored = sum(min(len(ids) + most, prompts.context) - len(ids) * (echo is None) for ids, echo in given)
+            if (count := scored * body.n * (top + 1)) > config.MAX_LOGPROBS:
+                problem = f"the reply could hold {count} logprobs, and the limit is {config.MAX_LOGPROBS}"
+                raise ApiError(f"{problem}; ask for fewer tokens, prompts or alternatives", "logprobs")
+
+        prompts.check_ids(list(body.logit_bias), "logit_bias")
+        schema = body.response_format.definition() if body.response_format else None
+        if schema is not None and body.ignore_eos:
+            raise ApiError("ignore_eos cannot go with a JSON response_format, which ends the answer", "ignore_eos")
+        grammar = None if schema is None else self._grammars.compile(schema)
+        sampling = Sampling(
+            max_new_tokens=max(most, 1),
+            temperature=body.temperature,
+            top_k=body.top_k if 0 < body.top_k < prompts.vocabulary else 0,
+            top_p=body.top_p,
+            seed=body.seed,
+            stop=[stop for stop in body.stop if stop],
+            ignore_eos=body.ignore_eos,
+        )
+        ask = functools.partial(
+            Question,
+            sampling=sampling,
+            wants_tokens=most > 0,
+            endings=ending_ids(sampling, prompts.eos_ids, prompts.tokenizer),
+            top_logprobs=top,
+            steering=functools.partial(Steering, body, grammar) if is_steered(body, grammar) else None,
+        )
+        return [
+            Answer(index * body.n + choice, choice, question, prompts, self._outbox)
+            for index, question in enumerate(ask(prompt=ids, echo=echo) for ids, echo in given)
+            for choice in range(body.n)
+        ]
+
+    def tokenize(self, body: Tokenize) -> dict[str, Any]:
+        if body.messages and body.prompt is None:
+            tokens = self._prompts.chat([message.for_template() for message in body.messages])
+        elif body.prompt is not None and not body.messages:
+            tokens = self._prompts.encode(body.prompt, "the prompt", body.add_special_tokens)
+        else:
+            raise ApiError("give either prompt or messages", "prompt")
+        return {"tokens": tokens, "count": len(tokens), "max_model_len": self._prompts.context}
+
+    def detokenize(self, body: Detokenize) -> dict[str, Any]:
+        self._prompts.check_ids(body.tokens, "tokens")
+        return {"prompt": self._prompts.tokenizer.decode(body.tokens, keep_special=True)}
+
+    def _prompt(self, body: Completion, index: int) -> _Given:
+        prompt, name = body.prompt[index], f"prompt {index}" if len(body.prompt) > 1 else "the prompt"
+        is_text = isinstance(prompt, str)
+        ids = self._prompts.encode(prompt, name) if is_text and prompt else list(prompt)
+        ids = self._fitted(ids, name, "prompt", body.max_tokens)
+        if not body.echo:
+            return _Given(ids, None)
+        return _Given(ids, prompt if is_text else self._prompts.tokenizer.decode(ids, keep_special=True))
+
+    def _fitted(self, ids: list[int], name: str, param: str, asked: int | None) -> list[int]:
+        """A length that was asked for must fit. A default one is cut at the end of the context."""
+        room, context = 1 if asked is None else asked, self._prompts.context
+        if len(ids) + room > context:
+            problem = f"{name} has {len(ids)} tokens and the answer needs {room}, but the context holds {context}"
+            raise ApiError(f"{problem}; shorten it, or lower max_tokens", param, "context_length_exceeded")
+        return self._prompts.token_ids(ids, name, room)

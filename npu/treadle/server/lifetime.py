@@ -1,0 +1,81 @@
+"""Listens, and ends well: on a signal within the grace time, and at once if the engine fails."""
+
+import asyncio
+import signal
+import socket
+from types import FrameType
+from typing import TYPE_CHECKING
+
+import uvicorn
+
+from treadle.server.app import Api
+from treadle.server.config import Config
+from treadle.server.errors import ApiError
+from treadle.server.metrics import Metrics
+from treadle.server.worker import Worker
+from treadle_common.errors import UserError
+
+if TYPE_CHECKING:
+    from treadle.runtime import Runtime
+
+_PARTING_SECONDS = 2  # For the last errors to be written, and again for the last step to end.
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"cannot listen on {host} port {port}: {error}; choose another --host or --port") from error
+    # Connections inherit it. Without it, a token could wait for the client to acknowledge the one before.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+class Server(uvicorn.Server):
+    def __init__(self, runtime: "Runtime", config: Config) -> None:
+        metrics = Metrics(runtime.engine.load(), runtime.placement.cache_bytes)
+        self.worker = Worker(runtime.engine, metrics)
+        self.was_interrupted = False
+        self._grace = config.grace_seconds
+        super().__init__(
+            uvicorn.Config(
+                Api(runtime.prompts, runtime.source.folder, self.worker, metrics, config).app(),
+                interface="asgi3",
+                lifespan="off",
+                ws="none",
+                log_config=None,
+                access_log=False,
+                proxy_headers=False,
+                server_header=False,
+                # Longer than clients keep an idle connection, so that none sends on one that is being closed.
+                timeout_keep_alive=75,
+            )
+        )
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        self.worker.start()
+        await super().startup(sockets)
+
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or self.worker.failure is not None
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A second Ctrl-C ends the grace time. A second SIGTERM does not: a supervisor may pass one on twice."""
+        if sig == signal.SIGINT:
+            self.was_interrupted = True
+            self._grace = 0 if self.should_exit else self._grace
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        closing, loop = asyncio.create_task(super().shutdown(sockets)), asyncio.get_running_loop()
+        start = loop.time()
+        while not (closing.done() or self.worker.refusal) and loop.time() - start < self._grace:
+            await asyncio.wait([closing], timeout=0.1)
+        self.worker.fail_all(self.worker.refusal or ApiError("the server is shutting down", status=503))
+        await asyncio.wait([closing], timeout=_PARTING_SECONDS)
+        # What is left are clients that neither send nor read.
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await closing
+        self.worker.stop(_PARTING_SECONDS)
