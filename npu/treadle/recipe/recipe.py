@@ -69,6 +69,11 @@ class Recipe:
         """Between how many groups of ranks the batch is shared out."""
         return self.module_ranks // (self.plan.attn_tp_size * self.cp_size * self.kvp_size)
 
+    @property
+    def requests_a_rank(self) -> int | None:
+        """The most that a rank decodes at once. Context parallelism, which is for prefill, does not change it."""
+        return self.batch_size and -(-self.batch_size // (self.request_groups * self.cp_size))
+
     def planned_only(self) -> list[str]:
         """The stated kinds of parallelism that can be planned and not run."""
         names = [name for name in ("cp_size", "kvp_size", "o_proj_tp_size", "pp_size") if getattr(self, name) > 1]
@@ -83,9 +88,7 @@ class Recipe:
     def not_acted_on(self, device: str) -> list[str]:
         """The stated switches that ask for something which does not happen on `device`: cpu, cuda or npu."""
         asked = [
-            name
-            for name, value in self.switches.items()
-            if value and not (name in BY_NAME and value in BY_NAME[name].idle)
+            name for name, value in self.switches.items() if name not in BY_NAME or not BY_NAME[name].is_idle(value)
         ]
         if device == "cpu" and self.mem_fraction_static is not None:
             asked.append("mem_fraction_static")

@@ -1,9 +1,12 @@
 """What must hold between a recipe's keys. Each error names the keys, their values, and values that would work."""
 
+import math
 from collections.abc import Iterable, Mapping
 
 from treadle.recipe.recipe import Recipe
 from treadle_common.errors import UserError
+
+_AFD = "enable_afd's"
 
 DERIVED_FROM = {
     "attn_dp_size": "attn_tp_size",
@@ -40,11 +43,11 @@ def require_divisors(ranks: int, sizes: Mapping[str, int], described: str | None
         )
 
 
-def require_even_batch(batch_size: int, ranks: int, sharing: Mapping[str, int]) -> None:
-    """`sharing` has the sizes of the groups whose ranks run the same requests."""
-    groups = ranks
-    for size in sharing.values():
-        groups //= size
+def require_even_batch(batch_size: int, ranks: int, sizes: Mapping[str, int]) -> None:
+    """Each group of ranks that run the same requests must get as many as the others."""
+    sharing = {"attn_tp_size": sizes.get("attn_tp_size", 1)}
+    sharing |= {name: sizes[name] for name in ("cp_size", "kvp_size", _AFD) if sizes.get(name, 1) > 1}
+    groups = max(ranks // math.prod(sharing.values()), 1)
     if batch_size % groups:
         below = batch_size // groups * groups
         name = "attn_dp_size " if list(sharing) == ["attn_tp_size"] else ""
@@ -92,9 +95,7 @@ def _check_batch(recipe: Recipe) -> None:
     require_divisors(recipe.plan.world_size, {"offline_prefill_dp_group_size": group})
     if recipe.batch_size is None:
         return
-    others = {"cp_size": recipe.cp_size, "kvp_size": recipe.kvp_size, "enable_afd's": 1 + recipe.enable_afd}
-    sharing = {"attn_tp_size": recipe.plan.attn_tp_size} | {name: size for name, size in others.items() if size > 1}
-    require_even_batch(recipe.batch_size, recipe.plan.world_size, sharing)
+    require_even_batch(recipe.batch_size, recipe.plan.world_size, tp_sizes(recipe) | {_AFD: 1 + recipe.enable_afd})
     if (each := recipe.batch_size // recipe.request_groups) % group:
         raise UserError(
             f"offline_prefill_dp_group_size {group} must divide the {each} requests that batch_size "

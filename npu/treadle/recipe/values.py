@@ -17,6 +17,7 @@ class Kind:
     parse: Callable[[str], object]
     """None for text that is not of this kind."""
     takes_lists: bool = False
+    takes_sections: bool = False
 
 
 def whole(least: int, most: int = (1 << 63) - 1) -> Kind:
@@ -48,11 +49,13 @@ def _level(text: str) -> int | None:
 
 
 def _anything(text: str) -> object:
-    return _TRUTHS.get(text.lower(), text)
+    if text.isdecimal() and len(text) < 19:
+        return int(text)
+    return float(text) if _NUMBER.fullmatch(text) else _TRUTHS.get(text.lower(), text)
 
 
 TEXT = Kind("text", str)
 BOOL = Kind("true or false", lambda text: _TRUTHS.get(text.lower()))
 LEVEL = Kind("true, false, 0, 1 or 2", _level)
 LIST = Kind("a list", lambda text: tuple(re.findall(r"""[^\s,\[\]"']+""", text)), takes_lists=True)
-ANYTHING = Kind("a value or a list", _anything, takes_lists=True)
+ANYTHING = Kind("a value, or a list or section of values", _anything, takes_lists=True, takes_sections=True)

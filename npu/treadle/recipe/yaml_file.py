@@ -27,6 +27,9 @@ def read(path: str | os.PathLike[str], parse: Callable[[str], T]) -> T:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = ", ".join(filter(None, (error.context, error.problem)))
         cure = "; use spaces, not tabs" if "'\\t'" in problem else ""
+        if "\xa0" in text:
+            number = text.partition("\xa0")[0].count("\n") + 1
+            cure += f"; line {number} has a no-break space, which is not a space to YAML"
         raise UserError(f"{file}{line}: not valid YAML: {problem}{cure}") from error
     except (yaml.YAMLError, RecursionError) as error:
         raise UserError(f"{file}: not valid YAML: {str(error).splitlines()[0]}") from error
