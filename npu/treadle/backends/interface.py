@@ -19,6 +19,8 @@ Cache: TypeAlias = Any
 """One layer's pages."""
 
 RowsFunction = Callable[..., Sequence[torch.Tensor]]
+Branch = Callable[[Rows, Rows | None], Rows]
+"""From rows and a residual, the residual plus an update."""
 
 Gate = Literal["silu", "gelu"]
 
@@ -229,3 +231,12 @@ class Backend(abc.ABC):
     def apply(self, function: RowsFunction, inputs: Sequence[Rows], rooms: Sequence[Room]) -> Sequence[Rows]:
         """Calls `function` in each step on the inputs' tensors. It returns a tensor for each room."""
         return function(*inputs)
+
+    # Hints, for a device that can do two things at once.
+
+    def prefetch(self, matrix: Matrix, after: Rows) -> None:  # noqa: B027
+        """Says that `matrix` will be needed soon after `after` is made."""
+
+    def branches(self, x: Rows, main: Branch, side: Branch, residual: Rows | None) -> Rows:
+        """Adds two updates, neither of which needs the other."""
+        return side(x, main(x, residual))

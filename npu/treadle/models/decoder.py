@@ -85,6 +85,7 @@ class _Layer:
 
     def __call__(self, batch: Batch, hidden: Rows, angles: Rows, outputs_only: bool) -> Rows:
         backend = self._backend
+        backend.prefetch(self._output, after=hidden)
         attended = self._attention(batch, backend.rms_norm(hidden, self._attention_norm), angles)
         if outputs_only:
             # The other tokens have now left all that they will in the cache.
@@ -164,8 +165,9 @@ class _Mixture:
         self._shared = spec.shared and _FeedForward(spec.shared, weights, teams.shared)
 
     def __call__(self, x: Rows, residual: Rows | None) -> Rows:
-        routed = self._routed(x, residual)
-        return self._shared(x, routed) if self._shared else routed
+        if self._shared:
+            return self._backend.branches(x, self._routed, self._shared, residual)
+        return self._routed(x, residual)
 
     def _routed(self, x: Rows, residual: Rows | None) -> Rows:
         if dispatcher := self._teams.dispatcher:
