@@ -1,6 +1,7 @@
 """Hardware marks for every test in the repository, under Bazel and under plain pytest."""
 
 import importlib.util
+import os
 
 import pytest
 
@@ -11,11 +12,15 @@ def _gpus():
     return torch.cuda.device_count()
 
 
+def _npus():
+    return importlib.import_module("torch_npu").npu.device_count() if importlib.util.find_spec("torch_npu") else 0
+
+
 _NEEDS = {
     "gpu": ("an NVIDIA GPU", lambda: _gpus() > 0),
     "multi_gpu": ("two NVIDIA GPUs", lambda: _gpus() > 1),
-    "ascend": ("torch_npu", lambda: importlib.util.find_spec("torch_npu")),
-    "trtllm": ("TensorRT-LLM", lambda: importlib.util.find_spec("tensorrt_llm")),
+    "ascend": ("an Ascend NPU and torch_npu", lambda: _npus() > 0),
+    "trtllm": ("an NVIDIA GPU and TensorRT-LLM", lambda: importlib.util.find_spec("tensorrt_llm") and _gpus() > 0),
 }
 
 
@@ -29,4 +34,6 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     for mark, (need, present) in _NEEDS.items():
         if item.get_closest_marker(mark) and not present():
+            if os.environ.get("TREADLE_REQUIRE_HARDWARE") == "1":
+                pytest.fail(f"needs {need}, and TREADLE_REQUIRE_HARDWARE forbids skipping", pytrace=False)
             pytest.skip(f"needs {need}")

@@ -6,7 +6,7 @@ load("@rules_python//python:defs.bzl", "py_test")
 def pytest_test(name, srcs, hardware = ["cpu"], slow = False, deps = [], data = [], tags = [], **kwargs):
     """Makes `name` for the CPU and `name_<tag>` for other hardware, each running the tests with that mark.
 
-    Bazel reports a target as SKIPPED on a machine without its hardware.
+    Bazel reports a target as SKIPPED on a machine without its hardware, or as FAILED with `--config=require_hardware`.
 
     Args:
       name: the name of the CPU target.
@@ -31,6 +31,9 @@ def pytest_test(name, srcs, hardware = ["cpu"], slow = False, deps = [], data = 
             deps = deps + ["//:conftest"],
             data = data + ["//:pyproject.toml"],
             tags = tags + marks,
-            target_compatible_with = [] if PRESENT[marks[0]] else ["@platforms//:incompatible"],
+            target_compatible_with = [] if PRESENT[marks[0]] else select({
+                "@hardware//:required": [],
+                "//conditions:default": ["@platforms//:incompatible"],
+            }),
             **kwargs
         )
