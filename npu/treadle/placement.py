@@ -61,6 +61,8 @@ def formats_for(settings: Settings, stored: torch.dtype) -> Formats:
     on_cpu = settings.device in ("auto", "cpu")
     int8 = settings.quant == "int8" or (settings.quant == "auto" and on_cpu)
     dtype: torch.dtype = stored if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    if dtype == torch.float8_e4m3fn:
+        dtype = torch.bfloat16
     if on_cpu and settings.dtype == "auto":
         dtype = torch.float32  # The kernels leave narrower weights as they are, which is exact.
     return Formats(int8, dtype, cache=torch.float16 if on_cpu and settings.dtype != "float32" else dtype)
@@ -80,8 +82,8 @@ def context_for(settings: Settings, spec: Spec) -> int:
 
 def footprint(spec: Spec, stored: torch.dtype, settings: Settings) -> Footprint:
     formats = formats_for(settings, stored)
-    is_mapped = _backend(settings) == "cpu"
-    held = stored if is_mapped and formats.dtype == torch.float32 else formats.dtype
+    stays = _backend(settings) == "cpu" and formats.dtype == torch.float32 and stored != torch.float8_e4m3fn
+    held = stored if stays else formats.dtype
     each = BYTES_PER_WEIGHT if formats.int8 else held.itemsize
     matrices = (weight for weight in spec.weights() if isinstance(weight, MatrixSpec))
     matrix_bytes = int(sum(matrix.size * (held.itemsize if matrix.exact else each) for matrix in matrices))

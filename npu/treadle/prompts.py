@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from treadle.checkpoint.config import eos_ids
 from treadle.source import Source
-from treadle.text.tokenizer import load_tokenizer
 from treadle_common.errors import UserError
 
 if TYPE_CHECKING:
@@ -18,7 +17,7 @@ Prompt = str | Sequence[int]
 
 class Prompts:
     def __init__(self, source: Source, context: int) -> None:
-        self.tokenizer = load_tokenizer(source.folder, source.vocab_file)
+        self.tokenizer = source.tokenizer()
         self.eos_ids = eos_ids(source.folder)
         self.context, self.vocabulary = context, source.spec.vocabulary
         self._source = source

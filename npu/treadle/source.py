@@ -20,6 +20,7 @@ from treadle.models.families import read_spec
 from treadle.models.spec import Linear, Spec
 from treadle.models.weights import CheckpointWeights, EngineWeights, Weights
 from treadle.settings import Settings
+from treadle.text.tokenizer import NoTokenizer, Tokenizer, load_tokenizer
 from treadle_common.errors import UserError
 
 VOCAB_FILE = "sentencepiece.model"
@@ -60,6 +61,15 @@ class Source:
         batch = min(settings.max_batch_size, target.max_batch_size)
         return dataclasses.replace(settings, quant=manifest.quant, dtype=manifest.dtype, max_batch_size=batch)
 
+    def tokenizer(self) -> Tokenizer:
+        if (
+            isinstance(self.tensors, RandomTensors)
+            and not self.vocab_file
+            and not any(self.folder.glob("tokenizer.json"))
+        ):
+            return NoTokenizer()
+        return load_tokenizer(self.folder, self.vocab_file)
+
     def weights(self, backend: Backend) -> Weights:
         return (EngineWeights if self.manifest and self.manifest.engine else CheckpointWeights)(self.tensors, backend)
 
@@ -94,7 +104,7 @@ def open_source(
         spec = dataclasses.replace(spec, context=manifest.engine.max_context)
     if vocab_file is None and manifest and VOCAB_FILE in manifest.files:
         vocab_file = folder / VOCAB_FILE
-    dtype = torch.float32 if block and not manifest else tensors.dtype(f"{spec.embedding.name}.weight")
+    dtype = torch.float8_e4m3fn if block and not manifest else tensors.dtype(f"{spec.embedding.name}.weight")
     vocab_file = None if vocab_file is None else Path(vocab_file)
     return Source(os.fspath(model), folder, vocab_file, spec, manifest, tensors, dtype)
 

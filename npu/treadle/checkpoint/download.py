@@ -29,11 +29,11 @@ def download(name: str, revision: str | None, vet: Callable[[Path], object], nee
     except TreadleError:
         raise
     except Exception as error:  # Each release of the client has its own HTTP library, with its own errors.
-        raise _explain(name, revision, error) from error
+        raise explain_failure(name, revision, error) from error
     return folder
 
 
-def _explain(name: str, revision: str | None, error: BaseException) -> UserError:
+def explain_failure(name: str, revision: str | None, error: BaseException) -> UserError:
     if isinstance(error, errors.GatedRepoError):
         return UserError(
             f"{name} is gated: ask for access at https://huggingface.co/{name}, "

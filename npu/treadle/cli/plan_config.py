@@ -28,6 +28,6 @@ def find_config(model: str, revision: str | None, was_typed: bool) -> Path:
             return Path(cached)
         return Path(huggingface_hub.hf_hub_download(model, "config.json", revision=revision))
     except Exception as error:  # Each release of the client has its own HTTP library, with its own errors.
-        from treadle.checkpoint.download import _explain
+        from treadle.checkpoint.download import explain_failure
 
-        raise _explain(model, revision, error) from error
+        raise explain_failure(model, revision, error) from error

@@ -132,7 +132,7 @@ def _expert_weights(layer: LayerSpec) -> int:
 def _stored_dtype(config: Config) -> torch.dtype:
     """What `open_source` would find in the weights."""
     if fp8_block(config):
-        return torch.float32
+        return torch.float8_e4m3fn
     name = config.text("dtype", config.text("torch_dtype", "bfloat16"))
     return {"float32": torch.float32, "float16": torch.float16}.get(name, torch.bfloat16)
 

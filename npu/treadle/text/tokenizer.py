@@ -45,6 +45,22 @@ class Tokenizer(abc.ABC):
         """An upper bound on the characters in one token."""
 
 
+class NoTokenizer(Tokenizer):
+    """For random weights beside nothing but a config.json: token ids go in and come out."""
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        raise UserError("this model's folder has no tokenizer.json, so it takes only token ids")
+
+    def decode(self, token_ids: Sequence[int], keep_special: bool = False) -> str:
+        return ""
+
+    def token_bytes(self, token_id: int) -> bytes:
+        return b""
+
+    def longest_token(self) -> int:
+        return 1
+
+
 def load_tokenizer(folder: Path, vocab_file: Path | None) -> Tokenizer:
     if vocab_file:
         add_bos = read_json(folder / "tokenizer_config.json", optional=True).get("add_bos_token")
