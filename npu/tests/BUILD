@@ -4,6 +4,8 @@ load("//tools/bazel:pytest.bzl", "pytest_test")
 
 package(default_visibility = ["//npu:__subpackages__"])
 
+exports_files(["test_hub.py"])
+
 py_library(
     name = "tiny",
     testonly = True,
@@ -85,6 +87,13 @@ pytest_test(
 )
 
 pytest_test(
+    name = "drafting_test",
+    timeout = "long",
+    srcs = ["test_drafting.py"],
+    deps = [":tiny"],
+)
+
+pytest_test(
     name = "oracles_test",
     timeout = "long",
     srcs = ["test_against_oracles.py"],
@@ -104,11 +113,4 @@ pytest_test(
         ":tiny",
         "//npu:cli",
     ],
-)
-
-pytest_test(
-    name = "cuda_test",
-    srcs = ["test_cuda.py"],
-    hardware = ["gpu"],
-    deps = [":tiny"],
 )

@@ -1,0 +1,100 @@
+"""The backends that must agree with the reference backend, and how one is compared with it."""
+
+import os
+from dataclasses import astuple, dataclass
+
+import pytest
+import torch
+
+from treadle.backends.interface import Formats
+from treadle.backends.reference import ReferenceBackend
+from treadle.step import Limits, Step, pages_for
+
+LIMITS = Limits(tokens=256, sequences=8, context=512, pages=48)
+_TOLERANCES = {"float32": 2e-4, "float16": 5e-3, "bfloat16": 4e-2}
+
+
+@dataclass(frozen=True)
+class Target:
+    """The fields are `LLM`'s keywords."""
+
+    backend: str
+    device: str
+    dtype: str
+    exe_mode: str
+
+    @property
+    def is_interpreted(self):
+        return self.device == "cpu"
+
+    def tolerance(self, int8=False):
+        """As a share of a row's size. Only the cuda backend multiplies by the very numbers that int8 weights hold."""
+        return max(_TOLERANCES[self.dtype], 5e-2 if int8 and self.backend != "cuda" else 0)
+
+    def make(self, int8=False, limits=LIMITS):
+        dtype = getattr(torch, self.dtype)
+        formats = Formats(int8, dtype, dtype)
+        if self.backend == "ascend":
+            from treadle.backends.ascend.backend import AscendBackend
+
+            return AscendBackend(formats, limits, torch.device(self.device), self.exe_mode, {})
+        from treadle.backends.cuda.backend import CudaBackend
+
+        return CudaBackend(formats, limits, torch.device(self.device), self.exe_mode == "eager")
+
+    def check(self, build, steps, int8=False, unchecked=()):
+        """`build` makes a forward function for a backend. The reference runs in float32, with no quantisation."""
+        oracle = ReferenceBackend(Formats(False, torch.float32, torch.float32), LIMITS, torch.device("cpu"))
+        runs = [backend.prepare(build(backend)) for backend in (self.make(int8), oracle)]
+        for step in unchecked:
+            runs[0](step)
+        for step in steps:
+            actual, expected = (torch.from_numpy(run(step)) for run in runs)
+            assert actual.shape == expected.shape
+            errors = row_errors(actual, expected)
+            assert (errors <= self.tolerance(int8)).all(), f"row errors {errors} at positions {step.positions}"
+
+
+def row_errors(actual, expected):
+    return (actual - expected).norm(dim=1) / expected.norm(dim=1)
+
+
+# Triton reads the variable as it is imported, so one process cannot both interpret and compile.
+_interpreted = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs TRITON_INTERPRET=1")
+_TARGETS = {
+    Target("cuda", "cpu", "float32", "replay"): [_interpreted],
+    Target("cuda", "cpu", "float16", "eager"): [_interpreted, pytest.mark.slow],
+    Target("cuda", "cuda", "bfloat16", "replay"): [pytest.mark.gpu],
+    Target("cuda", "cuda", "float16", "eager"): [pytest.mark.gpu],
+    Target("cuda", "cuda", "float32", "replay"): [pytest.mark.gpu],
+    Target("ascend", "npu", "float16", "eager"): [pytest.mark.ascend],
+    Target("ascend", "npu", "bfloat16", "ge_graph"): [pytest.mark.ascend],
+    Target("ascend", "npu", "bfloat16", "npugraph_ex"): [pytest.mark.ascend],
+}
+
+
+def on_every_target(names="", cases=None, long=()):
+    """Gives a test `target`, and `names` from each of `cases`, a dict by id. Those in `long` are slow to interpret."""
+    params = [
+        pytest.param(
+            target,
+            *values,
+            marks=[*marks, pytest.mark.slow] if target.is_interpreted and case in long else marks,
+            id="-".join([*astuple(target), case]).rstrip("-"),
+        )
+        for target, marks in _TARGETS.items()
+        for case, values in (cases or {"": ()}).items()
+    ]
+    return pytest.mark.parametrize(("target", *names.split()), params)
+
+
+def step_of(*chunks, outputs=None):
+    """Each chunk is a sequence's pages, and the range of its positions that the step holds."""
+    step = Step()
+    for pages, positions in chunks:
+        step.token_ids += [(37 * pages[0] + position) % LIMITS.tokens for position in positions]
+        step.positions += positions
+        step.table_starts += [len(step.page_tables)] * len(positions)
+        step.page_tables += pages[: pages_for(positions.stop)]
+    step.output_rows = list(range(len(step.token_ids)) if outputs is None else outputs)
+    return step
