@@ -1,4 +1,4 @@
-load(":sources.bzl", "SOURCES")
+load(":sources.bzl", "DOT_SOURCE", "REPLACED_SOURCES", "SOURCES")
 
 package(default_visibility = ["//npu:__subpackages__"])
 
@@ -15,9 +15,21 @@ genrule(
 )
 
 filegroup(
-    name = "sources",
-    srcs = SOURCES + glob(["*.h"]) + [
-        "dispatch.cc",
-        "ops.h",
-    ],
+    name = "headers",
+    srcs = glob(["*.h"]) + ["ops.h"],
+)
+
+filegroup(
+    name = "shared_sources",
+    srcs = [source for source in SOURCES if source not in REPLACED_SOURCES] + ["dispatch.cc"],
+)
+
+filegroup(
+    name = "replaced_sources",
+    srcs = REPLACED_SOURCES,
+)
+
+filegroup(
+    name = "dot_source",
+    srcs = [DOT_SOURCE],
 )

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 KERNELS = Path(__file__).absolute().parent
 ROOT = KERNELS.parents[1]
@@ -27,20 +28,35 @@ def build(output: Path) -> list[Path]:
         generated = Path(scratch, "npu/kernels")
         generated.mkdir(parents=True)
         generate(KERNELS / "ops.yaml", generated / "ops.h", generated / "dispatch.cc", built[0])
-        sources = [generated / "dispatch.cc", *(KERNELS / name for name in recipe["SOURCES"])]
-        commands = []
-        for name, target in recipe["INSTRUCTION_SETS"].items():
-            if target["machine"] in (None, platform.machine()):
-                built.append(output / f"libkernels_{name}.so")
-                flags = [*recipe["COMPILE_FLAGS"], *target["flags"], *recipe["LINK_FLAGS"], f"-I{ROOT}", f"-I{scratch}"]
-                commands.append([*compiler, *flags, "-shared", *sources, "-o", built[-1]])
+        sets = recipe["INSTRUCTION_SETS"]
+        compiles, links = {}, []
+        for name, target in sets.items():
+            if target["machine"] not in (None, platform.machine()):
+                continue
+            objects = []
+            for source, built_for in _sources(recipe, name, generated / "dispatch.cc"):
+                objects.append(Path(scratch, f"{built_for}_{source.stem}.o"))
+                flags = [*recipe["COMPILE_FLAGS"], *sets[built_for]["flags"], f"-I{ROOT}", f"-I{scratch}"]
+                compiles[objects[-1]] = [*compiler, *flags, "-c", source, "-o", objects[-1]]
+            built.append(output / f"libkernels_{name}.so")
+            links.append([*compiler, *recipe["LINK_FLAGS"], "-shared", *objects, "-o", built[-1]])
         try:
-            list(pool.map(subprocess.check_call, commands))
+            list(pool.map(subprocess.check_call, compiles.values()))
+            list(pool.map(subprocess.check_call, links))
         except FileNotFoundError:
             sys.exit(
                 f"Treadle's kernels need a C++17 compiler, and {compiler[0]} was not found; install g++ or set CXX"
             )
     return built
+
+
+def _sources(recipe: dict[str, Any], name: str, dispatcher: Path) -> list[tuple[Path, str]]:
+    """A library's sources, each with the instruction set that it is compiled for."""
+    base = recipe["INSTRUCTION_SETS"][name]["base"]
+    if not base:
+        return [(source, name) for source in (dispatcher, *(KERNELS / file for file in recipe["SOURCES"]))]
+    kept = [each for each in _sources(recipe, base, dispatcher) if each[0].name not in recipe["REPLACED_SOURCES"]]
+    return [*kept, (KERNELS / recipe["DOT_SOURCE"], name)]
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-// Sends tokens to their experts, and gathers the answers. The products in between are linear_float's or linear_int8's.
+// Sends tokens to their experts, and gathers the answers. The products in between are the linear kernels'.
 #include <cmath>
 
 #include "npu/kernels/ops.h"

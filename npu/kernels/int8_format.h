@@ -14,13 +14,18 @@ namespace treadle {
 constexpr int kQuad = 4;  // Consecutive inputs of one output that lie side by side.
 constexpr int kRun = 16;
 constexpr int kRuns = kGroup / kRun;
+constexpr int kChains = 2;  // In a run.
 constexpr int kWeightBias = 128;
 constexpr int kMostWeightNorm = 200, kMostInputNorm = 163;
 
 struct InputGroup {
   int8_t values[kGroup];
   float scale;
-  int16_t corrections[kRuns][2];  // For each run and chain: -kWeightBias * the chain's sum, modulo 2^16.
+  // What takes the weights' bias out of a dot product: minus that bias, times a sum of the values.
+  union {
+    int16_t corrections[kRuns][kChains];  // Modulo 2^16. For int4 weights, the first run's serve the whole group.
+    int32_t wide_corrections[kChains];    // In linear_dot.cc, for the whole group.
+  };
 };
 
 // kGroup inputs of a panel's outputs.

@@ -1,4 +1,6 @@
 // The C interface of a kernel library.
+#include <sys/auxv.h>
+
 #include <cstring>
 #include <system_error>
 
@@ -11,6 +13,12 @@ TREADLE_EXPORT bool treadle_supports(const char* instruction_set) {
 #ifdef __x86_64__
   // Every processor with AVX2 has F16C, which older compilers cannot ask about.
   if (!std::strcmp(instruction_set, "avx2")) return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (!std::strcmp(instruction_set, "avx512_vnni")) {
+    return treadle_supports("avx2") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+           __builtin_cpu_supports("avx512vnni");
+  }
+#elif defined(__aarch64__)
+  if (!std::strcmp(instruction_set, "arm_dotprod")) return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
 #endif
   return !std::strcmp(instruction_set, "portable");
 }

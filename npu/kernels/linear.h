@@ -21,7 +21,24 @@ inline int64_t PackedRow(int64_t row, int64_t first_row, bool interleave) {
 struct Lookahead {
   const char* next;
   int lines;  // For each panel, in each stretch of kGroup inputs.
+
+  TREADLE_INLINE void FetchGroup(int group_bytes) {
+    for (int line = 0; line < lines; ++line) __builtin_prefetch(next + line * kCacheLine, 0, 2);
+    next += std::min(lines * kCacheLine, group_bytes);
+  }
 };
+
+// A tile that is bound by memory fetches a line for each line that it uses, this many bytes on: a few groups ahead in
+// the same panel or, near its end, in the panel that takes its place in the next block.
+template <typename Weights>
+TREADLE_INLINE int64_t FetchDistance(int64_t group, int64_t groups, int64_t panel_bytes) {
+  constexpr int64_t kBytes = sizeof(Weights), kGroupsAhead = CeilDiv(24 * kCacheLine, kBytes);
+  return kGroupsAhead * kBytes + (group + kGroupsAhead < groups ? 0 : kBlockPanels * panel_bytes - groups * kBytes);
+}
+
+TREADLE_INLINE void Fetch(const void* near, int64_t distance) {
+  __builtin_prefetch(static_cast<const char*>(near) + distance);
+}
 
 struct LinearOutput {
   const float* bias;
@@ -91,7 +108,7 @@ void MultiplyBlock(const Format& format, int64_t begin, int64_t end, int64_t fir
   }
 }
 
-// The body of linear_float and linear_int8. `format` is set to the first matrix.
+// The body of the linear kernels. `format` is set to the first matrix.
 template <typename Format, typename Args>
 void Multiply(const Format& format, const Args& args, Team& team) {
   const LinearOutput output = {args.bias, args.scale, args.epilogue, args.out, args.width, args.width};

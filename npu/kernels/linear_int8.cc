@@ -1,6 +1,6 @@
 // Products of int8 inputs and int8 weights. A group's dot product is an exact integer on every instruction set.
-#include "npu/kernels/int8_format.h"
 #include "npu/kernels/linear.h"
+#include "npu/kernels/quantize.h"
 
 namespace treadle {
 namespace {
@@ -12,7 +12,7 @@ constexpr int FirstQuad(int run) { return run * kRun / kQuad; }
 // Adds the dot products of one run, for kRows inputs and kPanels panels, each `stride` groups after the last.
 template <int kRows, int kPanels>
 TREADLE_INLINE void DotRun(const InputGroup* x, const WeightGroup* weight, int64_t stride, int run,
-                           [[maybe_unused]] const char* ahead, I8 (&dots)[kRows][kPanels * kPanelVectors]) {
+                           [[maybe_unused]] int64_t ahead, I8 (&dots)[kRows][kPanels * kPanelVectors]) {
   __m256i chains[kRows][kPanels * kPanelVectors];
   TREADLE_UNROLL
   for (int r = 0; r < kRows; ++r) {
@@ -25,7 +25,7 @@ TREADLE_INLINE void DotRun(const InputGroup* x, const WeightGroup* weight, int64
     TREADLE_UNROLL
     for (int p = 0; p < kPanels; ++p) {
       // A line for each line used. A burst of prefetches would stall the arithmetic, and then the memory in turn.
-      if (kPanels > 1) __builtin_prefetch(ahead + p * stride * sizeof(WeightGroup) + quad * kCacheLine);
+      if (kPanels > 1) Fetch(weight[p * stride].values[quad], ahead);
       const uint8_t (*weights)[kQuad] = weight[p * stride].values[quad];
       const __m256i low = Read<__m256i>(weights), high = Read<__m256i>(weights + kLanes);
       TREADLE_UNROLL
@@ -51,7 +51,7 @@ TREADLE_INLINE void DotRun(const InputGroup* x, const WeightGroup* weight, int64
 
 template <int kRows, int kPanels>
 TREADLE_INLINE void DotRun(const InputGroup* x, const WeightGroup* weight, int64_t stride, int run,
-                           [[maybe_unused]] const char* ahead, I8 (&dots)[kRows][kPanels * kPanelVectors]) {
+                           [[maybe_unused]] int64_t ahead, I8 (&dots)[kRows][kPanels * kPanelVectors]) {
   using Words = uint16_t __attribute__((vector_size(16)));
   using Pairs = uint32_t __attribute__((vector_size(16)));
   constexpr int kParts = kPanel * kQuad / sizeof(Words);
@@ -99,15 +99,14 @@ struct Int8Format {
       for (F8& sum : sums_of_row) sum = F8{};
     }
     for (int64_t group = 0; group < stride; ++group, ++inputs, ++weights) {
-      if (kPanels == 1) {
-        for (int line = 0; line < ahead.lines; ++line) __builtin_prefetch(ahead.next + line * kCacheLine, 0, 2);
-      }
+      if (kPanels == 1) ahead.FetchGroup(sizeof(WeightGroup));
+      const int64_t distance = FetchDistance<WeightGroup>(group, stride, stride * sizeof(WeightGroup));
       I8 dots[kRows][kVectors] = {};
       TREADLE_UNROLL
-      for (int run = 0; run < kRuns; ++run) DotRun<kRows, kPanels>(inputs, weights, stride, run, ahead.next, dots);
-      ahead.next += std::min<int>(ahead.lines * kCacheLine, sizeof(WeightGroup));
+      for (int run = 0; run < kRuns; ++run) DotRun<kRows, kPanels>(inputs, weights, stride, run, distance, dots);
       TREADLE_UNROLL
       for (int v = 0; v < kVectors; ++v) {
+        if (kPanels > 1 && v % 2 == 0) Fetch(weights[v / 2 * stride].scales, distance);
         const F8 scales = Load(weights[v / 2 * stride].scales + v % 2 * kLanes);
         TREADLE_UNROLL
         for (int r = 0; r < kRows; ++r) {
@@ -119,6 +118,15 @@ struct Int8Format {
 };
 
 }  // namespace
+
+void Quantize(const QuantizeArgs& args, Team& team) {
+  QuantizeInputs(args, team, [](const Group& rounded, InputGroup& out) {
+    TREADLE_UNROLL
+    for (int run = 0; run < kRuns; ++run) {
+      SumChains(rounded + run * kRunVectors, kRunVectors, -kWeightBias, out.corrections[run]);
+    }
+  });
+}
 
 void LinearInt8(const LinearInt8Args& args, Team& team) {
   const Int8Format format = {reinterpret_cast<const InputGroup*>(args.x),

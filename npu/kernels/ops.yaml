@@ -14,10 +14,12 @@ constants:
   PANEL: 16 # Outputs that are stored and computed side by side.
   BLOCK_PANELS: 2 # A matrix holds a multiple of this many panels.
   PAGE_SIZE: 16 # Tokens in a page of the cache. A page of keys is one panel.
-  GROUP: 64 # Inputs that share a rotation and an int8 scale.
+  GROUP: 64 # Inputs that share a rotation and, in int8, a scale.
   BAND_ROWS: 96 # The most rows that meet an expert's weights in one task.
   INPUT_GROUP_BYTES: 84 # sizeof(InputGroup)
   WEIGHT_GROUP_BYTES: 1056 # sizeof(WeightGroup)
+  HALF: 32 # Values of a group that share an int4 scale, and the bytes of a group's int4 values.
+  INT4_GROUP_BYTES: 544 # sizeof(Int4Group)
 
 enums:
   # What becomes of a product. For the gated two, each panel holds 8 gate rows and then their 8 up rows.
@@ -32,6 +34,18 @@ ops:
       table: floats[entries, width]
       scale: float
       out: mut f32[capacity, width]
+
+  - name: gather_int8
+    doc: As gather_rows, from a matrix of pack_int8, with the rotation undone.
+    args:
+      rows: i32[1]
+      indices: i32[capacity]
+      table: u8[panels, groups, WEIGHT_GROUP_BYTES]
+      signs: f32[GROUP]
+      scale: float
+      out: mut f32[capacity, width]
+    require:
+      - groups == -(-width // GROUP)
 
   - name: rms_norm
     doc: Divides each row by its root mean square, and multiplies it by `weight`. With `add`, adds that to `out`.
@@ -91,8 +105,58 @@ ops:
       - 0 <= first_row <= PANEL // 2 if interleave else 0 <= first_row
       - (2 * count if interleave else first_row + count) <= panels * PANEL
 
+  - name: round_int4
+    doc: Rotates rows and rounds them plainly to int4, as a checkpoint stores them.
+    args:
+      source: floats[count, width]
+      signs: f32[GROUP]
+      values: mut u8[count, groups, HALF]
+      scales: mut i8[count, groups, 2]
+      units: mut f32[count]
+    require:
+      - groups == -(-width // GROUP)
+
+  - name: fit_int4
+    doc: >
+      GPTQ on the rotated columns that share a scale. Column k aims at its weight, plus `carried`, plus each earlier
+      column j's error times `feedback[k, j]`. Each row takes the scale whose misses, squared and times `importance`,
+      add up to least. `errors` are the weights less what stands for them.
+    args:
+      weights: f32[HALF, count]
+      carried: f32[HALF, count]
+      feedback: f32[HALF, HALF]
+      importance: f32[HALF]
+      units: f32[count]
+      levels: mut i8[HALF, count]
+      scales: mut i8[count]
+      errors: mut f32[HALF, count]
+
+  - name: pack_int4
+    doc: Places int4 rows as pack_float does.
+    args:
+      values: u8[count, groups, HALF]
+      scales: i8[count, groups, 2]
+      units: f32[count]
+      first_row: int
+      interleave: bool
+      out: mut u8[panels, panel_bytes]
+    require:
+      - panel_bytes == groups * INT4_GROUP_BYTES + 4 * PANEL
+      - 0 <= first_row <= PANEL // 2 if interleave else 0 <= first_row
+      - (2 * count if interleave else first_row + count) <= panels * PANEL
+
   - name: quantize
     doc: Rotates and quantises the inputs of linear_int8.
+    args:
+      rows: i32[1]
+      x: f32[capacity, width]
+      signs: f32[GROUP]
+      out: mut u8[capacity, groups, INPUT_GROUP_BYTES]
+    require:
+      - groups == -(-width // GROUP)
+
+  - name: quantize_for_int4
+    doc: Rotates and quantises the inputs of linear_int4.
     args:
       rows: i32[1]
       x: f32[capacity, width]
@@ -130,6 +194,22 @@ ops:
       bands: i32[most_bands, 3]?
       out: mut f32[capacity, width]
     require:
+      - panels % BLOCK_PANELS == 0 and (bands is not None or matrices == 1)
+      - width * (1 if epilogue in (Epilogue.STORE, Epilogue.ADD) else 2) <= panels * PANEL
+
+  - name: linear_int4
+    doc: As linear_float, for rows from quantize_for_int4 and matrices from pack_int4.
+    args:
+      rows: i32[1]
+      x: u8[capacity, groups, INPUT_GROUP_BYTES]
+      weight: u8[matrices, panels, panel_bytes]
+      bias: f32[panels, PANEL]?
+      scale: float
+      epilogue: Epilogue
+      bands: i32[most_bands, 3]?
+      out: mut f32[capacity, width]
+    require:
+      - panel_bytes == groups * INT4_GROUP_BYTES + 4 * PANEL
       - panels % BLOCK_PANELS == 0 and (bands is not None or matrices == 1)
       - width * (1 if epilogue in (Epilogue.STORE, Epilogue.ADD) else 2) <= panels * PANEL
 

@@ -16,10 +16,12 @@
 
 // Unrolling keeps a tile's sums in registers. The portable build has too few to hold them, and compiles far faster
 // without.
-#ifdef __AVX2__
+#ifndef TREADLE_UNROLL
+#if defined(__AVX2__) || defined(__ARM_FEATURE_DOTPROD)
 #define TREADLE_UNROLL _Pragma("GCC unroll 16")
 #else
 #define TREADLE_UNROLL
+#endif
 #endif
 
 namespace treadle {
@@ -135,6 +137,9 @@ TREADLE_INLINE float MaxOfLanes(F8 x) {
 
 // Adding this to a float below 2^22 rounds it to the nearest integer, which then fills the low bits.
 constexpr float kRounder = 0x1.8p23f;
+
+TREADLE_INLINE F8 Round(F8 x) { return x + kRounder - kRounder; }
+TREADLE_INLINE F8 Clamp(F8 x, float least, float most) { return Min(Max(x, Splat(least)), Splat(most)); }
 
 // Relative error under 3e-7. Exactly 1 at 0; exactly 0 below -80; stops growing at 88.
 TREADLE_INLINE F8 Exp(F8 x) {

@@ -8,13 +8,15 @@ import torch
 from treadle.backends.cpu import _bindings as ops
 from treadle.backends.cpu.backend import CpuBackend
 from treadle.backends.cpu.library import Kernels, supported_instruction_sets
+from treadle.backends.cpu.packing import round_weights
 from treadle.backends.interface import Formats, Heads, LatentHeads, Layout, Norm, Projection, Routing
 from treadle.backends.reference import ReferenceBackend
-from treadle.quant import int8
+from treadle.quant import int4, int8
 from treadle.step import PAGE_SIZE, Limits, Step, pages_for
 
 FLOAT = Formats(int8=False, dtype=torch.float32, cache=torch.float32)
 INT8 = Formats(int8=True, dtype=torch.float32, cache=torch.float16)
+INT4 = Formats(int8=True, dtype=torch.float32, cache=torch.float16, int4=True)
 
 
 @pytest.fixture(autouse=True, params=supported_instruction_sets())
@@ -58,7 +60,7 @@ def test_rms_norm(width, size):
     torch.testing.assert_close(ours, reference)
 
 
-@pytest.mark.parametrize("formats", [FLOAT, INT8], ids=["float", "int8"])
+@pytest.mark.parametrize("formats", [FLOAT, INT8, INT4], ids=["float", "int8", "int4"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"), [(1, 1, 1), (2, 63, 9), (3, 64, 32), (4, 65, 33), (5, 130, 17), (151, 200, 47)]
@@ -121,7 +123,68 @@ def test_int8_products_are_exact_at_the_extremes(size):
     torch.testing.assert_close(out / size**2, (x / size) @ (x / size).T, atol=1.5, rtol=0.02)
 
 
-@pytest.mark.parametrize("formats", [FLOAT, INT8], ids=["float", "int8"])
+@pytest.mark.parametrize("size", [1e-14, 1, 1e14])
+@pytest.mark.parametrize("rows", [1, 3, 56])
+def test_int4_products_are_exact_at_the_extremes(size, rows):
+    """Each input meets levels that all pull one way with it, times the largest scales."""
+    x = (extreme_groups() * size).repeat(1, 2)
+    levels = torch.where(int8.rotate(x, int8.SIGNS) > 0, 7, -8)
+    scales = torch.tensor([127, -128, 127, 127, -128, -128, 1, -1], dtype=torch.int8).repeat(28).view(56, 2, 2)
+    weight = int4.Int4Weight(int4.pack_levels(levels), scales, torch.full((56,), 0.001), int8.SIGNS)
+    layout = Layout(inputs=128, outputs=(56,))
+    ours, _ = on_both(INT4, lambda b: lambda _, x: b.linear(x, b.matrix(layout, [[Projection(weight)]])), x[:rows])
+    # The inputs' bytes, multiplied in float64.
+    inputs = torch.zeros(rows, 2, ops.INPUT_GROUP_BYTES, dtype=torch.uint8)
+    Kernels(1).run(ops.quantize(torch.tensor([rows], dtype=torch.int32), x[:rows], int8.SIGNS, inputs))
+    input_values = inputs[..., :64].view(torch.int8).double() * inputs[..., 64:68].view(torch.float32)
+    weight_values = levels * scales[..., torch.arange(64) // 2 % 2].double() * weight.units[0]
+    exact = input_values.flatten(1) @ weight_values.flatten(1).T
+    torch.testing.assert_close(ours.double() / size, exact / size, atol=2e-5, rtol=1e-6)
+
+
+@pytest.mark.parametrize("size", [0, 1e-20, 1, 1e20])
+@pytest.mark.parametrize("width", [1, 64, 200])
+def test_plain_int4_rounding_is_as_torch_defines_it(size, width):
+    weights = torch.randn(3, 19, width) * size
+    weights[0, :, 64:128] /= 1000  # A group too small for the row's unit.
+    ours, reference = round_weights(Kernels(2), weights), int4.round_weights(weights)
+    torch.testing.assert_close(ours.units, reference.units, atol=0, rtol=1e-5)
+    assert (ours.scales != reference.scales).float().mean() < 0.01
+    assert (ours.values != reference.values).float().mean() < 0.01
+    assert (ours.restored(width) - weights).double().norm() <= 0.1 * weights.double().norm()
+
+
+def test_a_weight_that_is_not_finite_spoils_its_own_int4_output_only():
+    weight = torch.randn(3, 130)
+    weight[0, 129], weight[2, 0] = torch.nan, torch.inf
+    ours, _ = on_both(INT4, lambda b: lambda _, x: b.linear(x, matrix(b, Projection(weight))), torch.randn(1, 130))
+    assert ours.isfinite().tolist() == [[False, True, False]]
+
+
+@pytest.mark.parametrize("rows", [1, 8, 21])
+def test_fit_int4_rounds_each_column_to_its_aim(rows):
+    weights, carried, feedback = torch.randn(32, rows), torch.randn(32, rows) / 10, torch.randn(32, 32) / 10
+    importance, units = torch.rand(32) + 0.5, torch.full((rows,), 0.005)
+    levels, scales = torch.zeros(32, rows, dtype=torch.int8), torch.zeros(rows, dtype=torch.int8)
+    errors = torch.zeros(32, rows)
+    Kernels(2).run(ops.fit_int4(weights, carried, feedback, importance, units, levels, scales, errors))
+    steps = scales * units
+    torch.testing.assert_close(errors, weights - levels * steps)
+    aims = (weights + carried + feedback.tril(-1) @ errors) / steps
+    assert (aims.clamp(-8, 7) - levels).abs().max() <= 0.5001
+    assert ((aims - levels) * steps).std() < 0.1
+
+
+@pytest.mark.parametrize("width", [1, 64, 77, 200])
+def test_an_int8_embedding(width):
+    table, limits = torch.randn(37, width), Limits(37, 1, 64, 3)
+    backend = CpuBackend(INT4, limits, 2, eager=False)
+    quantised = matrix(backend, Projection(table, keeps_int8=True))
+    rows = torch.from_numpy(backend.prepare(lambda batch: backend.embed(batch, quantised, 3.0))(rows_step(37)))
+    assert (rows / 3 - table).norm() < 0.01 * table.norm()
+
+
+@pytest.mark.parametrize("formats", [FLOAT, INT8, INT4], ids=["float", "int8", "int4"])
 @pytest.mark.parametrize("fault", [torch.nan, torch.inf])
 def test_a_value_that_is_not_finite_spoils_its_own_row_only(formats, fault):
     x, weight = torch.randn(3, 70), Projection(torch.randn(5, 70))
@@ -166,7 +229,7 @@ def mixture(routing, count=12, width=21, inner=19):
     return build
 
 
-@pytest.mark.parametrize("formats", [FLOAT, INT8], ids=["float", "int8"])
+@pytest.mark.parametrize("formats", [FLOAT, INT8, INT4], ids=["float", "int8", "int4"])
 @pytest.mark.parametrize("rows", [1, 230])
 @pytest.mark.parametrize(
     "routing",

@@ -7,7 +7,8 @@ import torch
 
 from treadle.backends.interface import Backend, Formats
 from treadle.models.spec import MatrixSpec, Spec
-from treadle.quant.int8 import BYTES_PER_WEIGHT
+from treadle.models.weights import keeps_int8
+from treadle.quant import int4, int8
 from treadle.settings import BackendName, Settings
 from treadle.step import PAGE_SIZE, Limits, pages_for
 from treadle_common import host
@@ -59,13 +60,15 @@ class Placement:
 def formats_for(settings: Settings, stored: torch.dtype) -> Formats:
     """`stored` is the checkpoint's dtype."""
     on_cpu = settings.device in ("auto", "cpu")
-    int8 = settings.quant == "int8" or (settings.quant == "auto" and on_cpu)
+    quantised, narrow = settings.quant != "none" and (settings.quant != "auto" or on_cpu), settings.quant == "int4"
+    if narrow and _backend(settings) not in ("cpu", "reference"):
+        raise UserError(f"the {_backend(settings)} backend has no int4; use --quant int8 or none, or --device cpu")
     dtype: torch.dtype = stored if settings.dtype == "auto" else getattr(torch, settings.dtype)
     if dtype == torch.float8_e4m3fn:
         dtype = torch.bfloat16
     if on_cpu and settings.dtype == "auto":
         dtype = torch.float32  # The kernels leave narrower weights as they are, which is exact.
-    return Formats(int8, dtype, cache=torch.float16 if on_cpu and settings.dtype != "float32" else dtype)
+    return Formats(quantised, dtype, torch.float16 if on_cpu and settings.dtype != "float32" else dtype, narrow)
 
 
 def threads_for(requested: int | None) -> int:
@@ -84,14 +87,17 @@ def footprint(spec: Spec, stored: torch.dtype, settings: Settings) -> Footprint:
     formats = formats_for(settings, stored)
     stays = _backend(settings) == "cpu" and formats.dtype == torch.float32 and stored != torch.float8_e4m3fn
     held = stored if stays else formats.dtype
-    each = BYTES_PER_WEIGHT if formats.int8 else held.itemsize
+    wide = int8.BYTES_PER_WEIGHT if formats.int8 else held.itemsize
+    each = int4.BYTES_PER_WEIGHT if formats.int4 else wide
     matrices = (weight for weight in spec.weights() if isinstance(weight, MatrixSpec))
-    matrix_bytes = int(sum(matrix.size * (held.itemsize if matrix.exact else each) for matrix in matrices))
+    matrix_bytes = int(sum(m.size * (held.itemsize if m.exact else wide if keeps_int8(m) else each) for m in matrices))
     rows = spec.embedding_rows or slice(0, spec.vocabulary)
     # On a CPU the embedding stays in its file.
     table_bytes = (rows.stop - rows.start) * spec.width * held.itemsize * (settings.device not in ("auto", "cpu"))
+    if formats.int4 and spec.head.stack[0][0] != spec.embedding:
+        table_bytes = int((rows.stop - rows.start) * spec.width * (4 if spec.embedding_rows else wide))
     return Footprint(
-        weight_format="int8" if formats.int8 else _name(held),
+        weight_format="int4" if formats.int4 else "int8" if formats.int8 else _name(held),
         weight_bytes=matrix_bytes + table_bytes,
         active_bytes=int(matrix_bytes - spec.idle_weights() * each),
         token_bytes=spec.cached_values * formats.cache.itemsize,

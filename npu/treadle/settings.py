@@ -12,7 +12,7 @@ from typing import Literal
 from treadle.parallel.plan import Plan
 from treadle_common.errors import UserError
 
-Quant = Literal["auto", "none", "int8"]
+Quant = Literal["auto", "none", "int8", "int4"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Device = Literal["auto", "cpu", "cuda", "npu"]
 BackendName = Literal["auto", "cpu", "cuda", "ascend", "reference"]

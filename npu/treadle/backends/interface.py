@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 import torch
 
+from treadle.quant.int4 import Int4Weight
 from treadle.quant.int8 import Int8Weight
 from treadle.step import Limits, RunStep
 
@@ -17,6 +18,8 @@ Rows: TypeAlias = Any
 """Activations, `[tokens, width]`."""
 Cache: TypeAlias = Any
 """One layer's pages."""
+Table: TypeAlias = Any
+"""An embedding: what `Backend.table` returns or, under `Formats.int4`, an int8 `Matrix`."""
 
 RowsFunction = Callable[..., Sequence[torch.Tensor]]
 Branch = Callable[[Rows, Rows | None], Rows]
@@ -32,15 +35,19 @@ class Formats:
     dtype: torch.dtype
     """Of the matrices that are not, and of the reference backend's activations."""
     cache: torch.dtype
+    int4: bool = False
+    """With `int8`, narrows every quantised matrix to int4 but the head. The embedding then becomes int8."""
 
 
 @dataclass(frozen=True)
 class Projection:
     """A linear layer as a checkpoint holds it."""
 
-    weight: torch.Tensor | Int8Weight
+    weight: torch.Tensor | Int8Weight | Int4Weight
     """`[outputs, inputs]`"""
     bias: torch.Tensor | None = None
+    keeps_int8: bool = False
+    """Under `Formats.int4`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,7 +169,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def matrix(self, layout: Layout, stack: Iterable[Sequence[Projection]]) -> Matrix:
-        """`stack` gives each matrix's projections. They are int8 only where the backend would make them so."""
+        """`stack` gives each matrix's projections. They are quantised only as the backend would make them so."""
 
     @abc.abstractmethod
     def cache(self, heads: Heads | LatentHeads) -> Cache: ...
@@ -174,7 +181,7 @@ class Backend(abc.ABC):
     # Operators
 
     @abc.abstractmethod
-    def embed(self, batch: Batch, table: torch.Tensor, scale: float = 1.0) -> Rows: ...
+    def embed(self, batch: Batch, table: Table, scale: float = 1.0) -> Rows: ...
 
     @abc.abstractmethod
     def rms_norm(self, x: Rows, norm: Norm, residual: Rows | None = None) -> Rows: ...

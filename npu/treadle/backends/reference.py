@@ -19,8 +19,9 @@ from treadle.backends.interface import (
     Norm,
     Projection,
     Routing,
+    Table,
 )
-from treadle.quant import int8
+from treadle.quant import int4, int8
 from treadle.step import PAGE_SIZE, Limits, Logits, RunStep, Step
 
 
@@ -53,8 +54,10 @@ class ReferenceBackend(Backend):
             if isinstance(weight, Tensor) and (layout.exact or not self.formats.int8):
                 own["weight"] = weight.to(torch.float32 if layout.exact else self.formats.dtype)
             else:
-                weight = int8.quantize_weights(weight.to(self._device)) if isinstance(weight, Tensor) else weight
-                own |= {"values": weight.values, "scales": weight.scales}
+                if isinstance(weight, Tensor):
+                    narrow = self.formats.int4 and not projection.keeps_int8
+                    weight = (int4.round_weights if narrow else int8.quantize_weights)(weight.to(self._device))
+                own |= {name: tensor for name, tensor in vars(weight).items() if name != "signs"}
                 tensors["signs"] = self.vector(weight.signs)
             for name, tensor in own.items():
                 parts.setdefault(name, []).append(tensor.to(self._device))
@@ -85,8 +88,12 @@ class ReferenceBackend(Backend):
             sequences.append((slice(start, end), slots))
         return _Batch(indices(step.token_ids), indices(step.positions), indices(step.output_rows), sequences)
 
-    def embed(self, batch: _Batch, table: Tensor, scale: float = 1.0) -> Tensor:
-        return table[batch.token_ids].to(self.formats.dtype) * scale
+    def embed(self, batch: _Batch, table: Table, scale: float = 1.0) -> Tensor:
+        ids = batch.token_ids
+        rows: Tensor = (
+            _quantized(table)[0, ids].restored(table.layout.inputs) if isinstance(table, Matrix) else table[ids]
+        )
+        return rows.to(self.formats.dtype) * scale
 
     def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         return self._finish(_norm(x, norm), residual)
@@ -171,12 +178,17 @@ def _norm(x: Tensor, norm: Norm) -> Tensor:
     return functional.rms_norm(x.float(), norm.weight.shape, norm.weight, norm.eps)
 
 
+def _quantized(matrix: Matrix) -> int8.Int8Weight | int4.Int4Weight:
+    fields = {name: tensor for name, tensor in matrix.tensors.items() if name != "bias"}
+    return int4.Int4Weight(**fields) if "units" in fields else int8.Int8Weight(**fields)
+
+
 def _multiply(x: Tensor, matrix: Matrix, index: int) -> Tensor:
     tensors, layout = matrix.tensors, matrix.layout
     if "weight" in tensors:
         y = (x.to(tensors["weight"].dtype) @ tensors["weight"][index].T).float()
     else:
-        y = int8.multiply(x, int8.Int8Weight(tensors["values"], tensors["scales"], tensors["signs"])[index])
+        y = int8.multiply(x, _quantized(matrix)[index])
     y = (y + tensors["bias"][index] if "bias" in tensors else y) * layout.scale
     if not layout.gate:
         return y

@@ -17,8 +17,8 @@ FILE = "treadle.json"
 # Not model.safetensors: without its manifest, no loader may take the folder for a whole model.
 WEIGHTS_FILE = "weights.safetensors"
 
-_VERSIONS = {"checkpoint": 1, "engine": 2}
-_QUANTS: tuple[Quant, ...] = ("none", "int8")
+_VERSIONS = {"checkpoint": 2, "engine": 3}
+_QUANTS: tuple[Quant, ...] = ("none", "int8", "int4")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,11 +54,8 @@ class Manifest:
     def write(self, folder: Path) -> None:
         kind = "engine" if self.engine else "checkpoint"
         # The oldest version that can hold it, so that older releases read what they can.
-        document: dict[str, typing.Any] = {
-            "format": kind,
-            "version": 2 if self._is_split else 1,
-            **dataclasses.asdict(self),
-        }
+        version = {"checkpoint": 2, "engine": 3}[kind] if self.quant == "int4" else 2 if self._is_split else 1
+        document: dict[str, typing.Any] = {"format": kind, "version": version, **dataclasses.asdict(self)}
         if self.engine:
             sizes = document["engine"].pop("plan")
             document["engine"] |= sizes if self._is_split else {"world_size": 1}

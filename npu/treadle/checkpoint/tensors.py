@@ -12,7 +12,7 @@ import torch
 from treadle.checkpoint.checksum import checksum
 from treadle.checkpoint.config import Config, read_json
 from treadle.checkpoint.manifest import Manifest
-from treadle.quant import fp8, int8
+from treadle.quant import fp8, int4, int8
 from treadle_common.errors import UserError
 
 SINGLE_FILE = "model.safetensors"
@@ -99,22 +99,24 @@ class Tensors:
         self._whole_engine = _map(path, slice(None)) if manifest and manifest.engine else None
 
     def __contains__(self, name: str) -> bool:
-        return name in self._entries
+        return name in self._entries or self.is_quantised(name)
 
     def holds(self, linear: str) -> bool:
         """Whether a layer's weight is here in any form: plain, quantised or packed."""
         return any(name.removeprefix("packed.").startswith(f"{linear}.") for name in self._entries)
 
+    def is_quantised(self, name: str) -> bool:
+        """Whether `X.weight` is here only in int8, as an int4 model's embedding is."""
+        forms = (f"{name}_int8", f"packed.{name}")
+        return bool(self._manifest) and name not in self._entries and any(form in self._entries for form in forms)
+
     def dtype(self, name: str) -> torch.dtype:
-        if name not in self._entries:
-            raise UserError(f"{self._folder} lacks the tensor {name}, which its config.json calls for")
-        if self._entries[name].dtype not in DTYPES:
-            raise self._wrong_dtype(name)
-        return DTYPES[self._entries[name].dtype]
+        """Of a weight that is here only in int8, the type that it is restored to."""
+        return torch.float32 if self.is_quantised(name) else self._stored_dtype(name)
 
     def read(self, name: str, shape: tuple[int, ...] | None = None) -> torch.Tensor:
         """A view of the file."""
-        dtype, entry = self.dtype(name), self._entries[name]
+        dtype, entry = self._stored_dtype(name), self._entries[name]
         if shape is not None and list(shape) != entry.shape:
             raise UserError(f"{entry.path}: {name} has shape {entry.shape}, but config.json implies {list(shape)}")
         data = _map(entry.path, entry.span) if self._whole_engine is None else self._whole_engine[entry.span]
@@ -136,13 +138,27 @@ class Tensors:
             raise self._wrong_dtype(name)
         return tensor
 
-    def weight(self, linear: str, shape: tuple[int, ...]) -> torch.Tensor | int8.Int8Weight:
-        if not self._manifest or f"{linear}.weight_int8" not in self:
+    def weight(self, linear: str, shape: tuple[int, ...]) -> torch.Tensor | int8.Int8Weight | int4.Int4Weight:
+        if not self._manifest or not any(f"{linear}.weight_{form}" in self._entries for form in ("int8", "int4")):
             return self.floats(f"{linear}.weight", shape)
         groups = (*shape[:-1], -(-shape[-1] // int8.GROUP))
-        values = self.read(f"{linear}.weight_int8", (*groups, int8.GROUP))
         signs = self.floats(ROTATION, (int8.GROUP,)).clone()
-        return int8.Int8Weight(values, self.floats(f"{linear}.weight_scale", groups), signs)
+        if f"{linear}.weight_int8" in self._entries:
+            values = self.read(f"{linear}.weight_int8", (*groups, int8.GROUP))
+            return int8.Int8Weight(values, self.floats(f"{linear}.weight_scale", groups), signs)
+        values = self.read(f"{linear}.weight_int4", (*groups, int4.HALF))
+        scales, units = (
+            self.read(f"{linear}.weight_scale", (*groups, 2)),
+            self.floats(f"{linear}.weight_unit", shape[:-1]),
+        )
+        return int4.Int4Weight(values, scales, units, signs)
+
+    def _stored_dtype(self, name: str) -> torch.dtype:
+        if name not in self._entries:
+            raise UserError(f"{self._folder} lacks the tensor {name}, which its config.json calls for")
+        if self._entries[name].dtype not in DTYPES:
+            raise self._wrong_dtype(name)
+        return DTYPES[self._entries[name].dtype]
 
     def _wrong_dtype(self, name: str) -> UserError:
         entry = self._entries[name]

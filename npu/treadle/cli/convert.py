@@ -16,7 +16,9 @@ class Options(SourceFlags):
     """Writes a portable safetensors checkpoint with its tokenizer, a tensor at a time. --model takes the result."""
 
     output_dir: Path = flag("A folder that is new or empty.")
-    quant: Literal["none", "int8"] = flag("The matrices' format.", default="int8")
+    quant: Literal["none", "int8", "int4"] = flag(
+        "The matrices' format. int4 is calibrated on text that the model writes, which takes minutes.", default="int8"
+    )
     dtype: Dtype = flag("The type of the embedding and of unquantised matrices; auto keeps it.", default="auto")
     threads: int | None = flag("The kernels' threads. Default: the CPUs allowed.", default=None, minimum=1)
 

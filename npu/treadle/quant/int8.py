@@ -6,11 +6,14 @@ product. Each group then has its own scale.
 
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from treadle.quant.hadamard import hadamard
+
+if TYPE_CHECKING:
+    from treadle.quant.int4 import Int4Weight
 
 GROUP = 64
 BYTES_PER_WEIGHT = 1 + 2 / GROUP
@@ -37,13 +40,16 @@ class Int8Weight:
     def __getitem__(self, rows: Any) -> "Int8Weight":
         return Int8Weight(self.values[rows], self.scales[rows], self.signs)
 
+    def groups(self, groups: slice) -> "Int8Weight":
+        return Int8Weight(self.values[..., groups, :].contiguous(), self.scales[..., groups].contiguous(), self.signs)
+
     def rotated(self) -> torch.Tensor:
         """Float32 `[..., rows, groups, GROUP]`."""
         return self.values * self.scales.float()[..., None]
 
     def restored(self, width: int) -> torch.Tensor:
         """Float32 `[..., rows, width]`, with the rotation undone."""
-        return (self.rotated() @ rotation(self.signs).T).flatten(-2)[..., :width].contiguous()
+        return unrotate(self.rotated(), self.signs, width)
 
 
 def rotation(signs: torch.Tensor) -> torch.Tensor:
@@ -51,17 +57,27 @@ def rotation(signs: torch.Tensor) -> torch.Tensor:
     return signs[:, None] * _hadamard(signs.device)
 
 
+def rotate(rows: torch.Tensor, signs: torch.Tensor) -> torch.Tensor:
+    """`[..., width]` to float32 `[..., groups, GROUP]`. Zeros fill the last group."""
+    padded = torch.nn.functional.pad(rows.float(), (0, -rows.shape[-1] % GROUP))
+    return torch.unflatten(padded, -1, (-1, GROUP)) @ rotation(signs)
+
+
+def unrotate(groups: torch.Tensor, signs: torch.Tensor, width: int) -> torch.Tensor:
+    return (groups @ rotation(signs).T).flatten(-2)[..., :width].contiguous()
+
+
 def quantize_weights(weights: torch.Tensor) -> Int8Weight:
     signs = SIGNS.to(weights.device)
-    groups = _rotate(weights, signs)
+    groups = rotate(weights, signs)
     exact = _scales(groups, groups.abs(), _MOST_WEIGHT_NORM)
     scales = ((exact.view(torch.int32) + 0xFFFF) & -0x10000).view(torch.float32)  # Rounded up, to keep the bounds.
     return Int8Weight((groups / scales).round().to(torch.int8), scales[..., 0].bfloat16(), signs)
 
 
-def multiply(inputs: torch.Tensor, weight: Int8Weight) -> torch.Tensor:
+def multiply(inputs: torch.Tensor, weight: "Int8Weight | Int4Weight") -> torch.Tensor:
     """`inputs @ weight.T`, with the inputs quantised too. Their float32 scales also bound the sum of each pair."""
-    groups = _rotate(inputs, weight.signs)
+    groups = rotate(inputs, weight.signs)
     pair_sums = groups.unflatten(-1, (-1, 2)).sum(-1)
     scales = _scales(groups, torch.cat([groups, pair_sums], dim=-1).abs(), _MOST_INPUT_NORM)
     return ((groups / scales).round() * scales).flatten(-2) @ weight.rotated().flatten(-2).T
@@ -71,11 +87,6 @@ def multiply(inputs: torch.Tensor, weight: Int8Weight) -> torch.Tensor:
 def _hadamard(device: torch.device) -> torch.Tensor:
     with torch.inference_mode(False):
         return hadamard(GROUP, device)
-
-
-def _rotate(rows: torch.Tensor, signs: torch.Tensor) -> torch.Tensor:
-    padded = torch.nn.functional.pad(rows.float(), (0, -rows.shape[-1] % GROUP))
-    return torch.unflatten(padded, -1, (-1, GROUP)) @ rotation(signs)
 
 
 def _scales(groups: torch.Tensor, magnitudes: torch.Tensor, most_norm: float) -> torch.Tensor:

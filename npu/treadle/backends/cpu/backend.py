@@ -13,7 +13,7 @@ from treadle.backends.cpu import abi
 from treadle.backends.cpu.batch import Batch
 from treadle.backends.cpu.library import Kernels, Program
 from treadle.backends.cpu.memory import BufferPool, reserve
-from treadle.backends.cpu.packing import Packer
+from treadle.backends.cpu.packing import Packer, is_int4
 from treadle.backends.interface import (
     Backend,
     Choices,
@@ -27,11 +27,13 @@ from treadle.backends.interface import (
     Room,
     Routing,
     RowsFunction,
+    Table,
 )
 from treadle.step import PAGE_SIZE, Limits, Logits, RunStep, Step
 from treadle_common.errors import UserError
 
 _MOST_VALUE_DIM = 512
+_INT8, _INT4 = (ops.quantize, ops.linear_int8), (ops.quantize_for_int4, ops.linear_int4)
 _GATES = {"silu": ops.Epilogue.SILU_GATED, "gelu": ops.Epilogue.GELU_GATED}
 
 
@@ -55,7 +57,7 @@ class CpuBackend(Backend):
         self._recording: list[abi.Call | Callable[[], None]] = []
         self._buffers = BufferPool()
         self._attention_scratch = reserve((1 << 22,), torch.float32)
-        self.is_tuned = self._kernels.instruction_set != "portable"
+        self.is_tuned = self._kernels.instruction_set in ("avx2", "avx512_vnni")
         kernels = f"{self._kernels.instruction_set} kernels" + ("" if self.is_tuned else " (not tuned for speed)")
         self.description = f"cpu, {kernels}, {threads} thread{'s' * (threads > 1)}" + (", eager" if eager else "")
 
@@ -103,8 +105,13 @@ class CpuBackend(Backend):
 
         return replay
 
-    def embed(self, batch: Batch, table: Tensor, scale: float = 1.0) -> Rows:
-        return self._gather(batch.tokens, batch.token_ids, table, scale)
+    def embed(self, batch: Batch, table: Table, scale: float = 1.0) -> Rows:
+        if not isinstance(table, Matrix):
+            return self._gather(batch.tokens, batch.token_ids, table, scale)
+        out = Rows(batch.tokens, self._buffers, (len(batch.token_ids), table.layout.inputs), torch.float32)
+        weight, signs = table.tensors["weight"][0], table.tensors["signs"]
+        self._emit(ops.gather_int8(batch.tokens, batch.token_ids, weight, signs, scale, out.data))
+        return out
 
     def rms_norm(self, x: Rows, norm: Norm, residual: Rows | None = None) -> Rows:
         out = residual or self._like(x, len(norm.weight))
@@ -117,8 +124,9 @@ class CpuBackend(Backend):
         epilogue = _GATES[layout.gate] if layout.gate else ops.Epilogue.ADD if residual else ops.Epilogue.STORE
         multiply, inputs = ops.linear_float, x
         if "signs" in matrix.tensors:
-            multiply, inputs = ops.linear_int8, self._like(x, weight.shape[2], ops.INPUT_GROUP_BYTES, dtype=torch.uint8)
-            self._emit(ops.quantize(x.count, x.data, matrix.tensors["signs"], inputs.data))
+            quantize, multiply = _INT4 if is_int4(weight) else _INT8
+            inputs = self._like(x, -(-layout.inputs // ops.GROUP), ops.INPUT_GROUP_BYTES, dtype=torch.uint8)
+            self._emit(quantize(x.count, x.data, matrix.tensors["signs"], inputs.data))
         bias = matrix.tensors.get("bias")
         self._emit(multiply(x.count, inputs.data, weight, bias, layout.scale, epilogue, bands, out.data))
         return out

@@ -11,7 +11,7 @@ from treadle.backends.cpu import abi
 from treadle_common.errors import TreadleError, UserError
 
 FOLDER = Path(__file__).parent
-_FASTEST_FIRST = ("avx2", "portable")
+_FASTEST_FIRST = ("avx512_vnni", "avx2", "arm_dotprod", "portable")
 
 
 def supported_instruction_sets() -> list[str]:

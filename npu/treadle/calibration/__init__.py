@@ -1,0 +1,1 @@
+"""Chooses int4 weights by what they will be multiplied with."""

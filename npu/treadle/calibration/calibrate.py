@@ -1,0 +1,145 @@
+"""Runs sampled text through the decoder once, and fits each matrix to its inputs at the moment that they reach it.
+
+The inputs have passed through the matrices that are already fitted, as they will when the model runs. Only one
+matrix's float weights and statistics are in memory at a time, and nothing here knows one family from another.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from treadle import progress
+from treadle.backends.cpu.library import Kernels
+from treadle.backends.interface import Choices, Formats, Heads, LatentHeads, Layout, Matrix, Projection
+from treadle.backends.reference import ReferenceBackend
+from treadle.calibration import gptq
+from treadle.calibration.samples import sample_text, step_for
+from treadle.models.decoder import Decoder
+from treadle.models.spec import Linear, MatrixSpec, Part
+from treadle.models.weights import CheckpointWeights, keeps_int8
+from treadle.placement import threads_for
+from treadle.quant import int4, int8
+from treadle.settings import Settings
+from treadle.source import Source
+from treadle.step import Limits
+
+_LEAST_EXPERT_TOKENS = 1024
+_ROWS_AT_ONCE = 1024
+
+_Keep = Callable[[Linear | Part, int4.Int4Weight], None]
+
+
+def calibrate(source: Source, settings: Settings) -> dict[Linear, int4.Int4Weight]:
+    """Every matrix that int4 narrows, but those of an MTP layer."""
+    threads, torch_threads = threads_for(settings.threads), torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        return fit_model(source, sample_text(source, threads), Kernels(threads))
+    finally:
+        torch.set_num_threads(torch_threads)
+
+
+def fit_model(source: Source, sequences: Sequence[Sequence[int]], kernels: Kernels) -> dict[Linear, int4.Int4Weight]:
+    spec, length = dataclasses.replace(source.spec, predictor=None), max(map(len, sequences))
+    step = dataclasses.replace(step_for(sequences, 0, length), output_rows=[])
+    total = sum(m.size for m in spec.weights() if isinstance(m, MatrixSpec) and not m.exact and not keeps_int8(m))
+    fitted: dict[Linear, int4.Int4Weight] = {}
+
+    def keep(part: Linear | Part, weight: int4.Int4Weight) -> None:
+        if isinstance(part, Linear):
+            fitted[part] = weight
+        else:
+            if part.linear not in fitted:
+                fitted[part.linear] = _room_for(part.linear)
+            room = fitted[part.linear][part.rows if part.expert is None else (part.expert, part.rows)]
+            room.values[:], room.scales[:], room.units[:] = weight.values, weight.scales, weight.units
+        bar.update(math.prod(part.shape))
+
+    backend = _FittingBackend(Limits(len(step.token_ids), len(sequences), length, len(step.page_tables)), kernels, keep)
+    decoder = Decoder(spec, _LateWeights(source.tensors, backend))
+    with progress.bar("Calibrating", total, "weight") as bar:
+        bar.unit_scale = True
+        # With something to show their states to, the decoder takes all tokens through the last layer too.
+        backend.prepare(lambda batch: decoder.forward(batch, keep=lambda states: None))(step)
+    return fitted
+
+
+@dataclasses.dataclass(frozen=True)
+class _Unread(Matrix):
+    stack: Iterator[Sequence[Projection]]
+    """Reads the checkpoint as it is advanced."""
+    spec: MatrixSpec | None = None
+
+
+class _LateWeights(CheckpointWeights):
+    """Tells each matrix where it lies in the checkpoint."""
+
+    def matrix(self, spec: MatrixSpec) -> Matrix:
+        matrix = super().matrix(spec)
+        return dataclasses.replace(matrix, spec=spec) if isinstance(matrix, _Unread) else matrix
+
+
+class _FittingBackend(ReferenceBackend):
+    def __init__(self, limits: Limits, kernels: Kernels, keep: _Keep) -> None:
+        super().__init__(Formats(int8=False, dtype=torch.float32, cache=torch.float32), limits, torch.device("cpu"))
+        self._kernels, self._keep = kernels, keep
+        self._caches: dict[Heads | LatentHeads, Tensor] = {}
+
+    def matrix(self, layout: Layout, stack: Iterable[Sequence[Projection]]) -> Matrix:
+        return super().matrix(layout, stack) if layout.exact else _Unread(layout, {}, iter(stack))
+
+    def cache(self, heads: Heads | LatentHeads) -> Tensor:
+        # There is no later step, so a layer may overwrite the last one's.
+        if heads not in self._caches:
+            self._caches[heads] = super().cache(heads)
+        return self._caches[heads]
+
+    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
+        if not isinstance(matrix, _Unread):
+            return super().linear(x, matrix, residual)
+        if not len(x):
+            return x  # The head.
+        y = self._fit_and_multiply(x, matrix, 0)
+        return y if residual is None else y.add_(residual)
+
+    def experts(
+        self, x: Tensor, choices: Choices, gated: Matrix, down: Matrix, residual: Tensor | None = None
+    ) -> Tensor:
+        total = torch.zeros_like(x) if residual is None else residual.clone()
+        others = x[torch.randperm(len(x), generator=torch.Generator().manual_seed(0), device="cpu")]
+        for expert in range(down.layout.count):
+            tokens, places = torch.where(choices.experts == expert)
+            # An expert that few chose borrows tokens, or it would be fitted to those few and wrong for any other.
+            inputs = torch.cat([x[tokens], others[: max(_LEAST_EXPERT_TOKENS - len(tokens), 0)]])
+            answers = self._fit_and_multiply(self._fit_and_multiply(inputs, gated, expert), down, expert)
+            total[tokens] += answers[: len(tokens)] * choices.weights[tokens, places, None]
+        return total
+
+    def _fit_and_multiply(self, x: Tensor, matrix: Matrix, index: int) -> Tensor:
+        """`index` must be the next of the stack."""
+        assert isinstance(matrix, _Unread)
+        assert matrix.spec
+        projections, layout = next(matrix.stack), matrix.layout
+        weights = torch.cat([each.weight for each in projections if isinstance(each.weight, Tensor)])
+        fitted, start, restored = gptq.fit(self._kernels, weights, x), 0, []
+        for part, projection in zip(matrix.spec.stack[index], projections, strict=True):
+            own, start = fitted[start : start + part.shape[0]], start + part.shape[0]
+            self._keep(part, own)
+            restored.append(Projection(own.restored(layout.inputs), projection.bias))
+        if index == layout.count - 1:
+            next(matrix.stack, None)  # Lets go of the checkpoint's pages.
+        one, y = super().matrix(dataclasses.replace(layout, count=1), [restored]), x.new_empty(len(x), layout.width)
+        for rows, out in zip(x.split(_ROWS_AT_ONCE), y.split(_ROWS_AT_ONCE), strict=True):
+            out.copy_(super().linear(rows, one))
+        return y
+
+
+def _room_for(linear: Linear) -> int4.Int4Weight:
+    *rows, width = linear.shape
+    groups = -(-width // int8.GROUP)
+    values = torch.zeros(*rows, groups, int4.HALF, dtype=torch.uint8, device="cpu")
+    scales = torch.zeros(*rows, groups, 2, dtype=torch.int8, device="cpu")
+    return int4.Int4Weight(values, scales, torch.zeros(rows, dtype=torch.float32, device="cpu"), int8.SIGNS)
