@@ -49,7 +49,7 @@ class LLM:
     ) -> None:
         keywords = {name: value for name, value in locals().items() if name not in ("self", "revision", "vocab_file")}
         runtime = Runtime(*configure(**keywords), revision, vocab_file)
-        self._attach(runtime, runtime.crew and JointCalls(runtime.crew))
+        self._attach(runtime, JointCalls(runtime.crew) if runtime.crew else None)
 
     @classmethod
     def _leading(cls, runtime: Runtime) -> "LLM":

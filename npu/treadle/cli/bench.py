@@ -1,16 +1,16 @@
 """`treadle bench`"""
 
+import functools
 import json
 import os
-import statistics
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from treadle import progress
 from treadle.cli import bench_url
 from treadle.cli.shared_flags import ModelFlags
-from treadle.measure.llama_cpp import LlamaCpp
+from treadle.measure.llama_cpp import GGUF_TYPES, LlamaCpp
 from treadle_common import command
 from treadle_common.errors import UserError
 from treadle_common.flags import flag
@@ -25,6 +25,9 @@ class Options:
 
     prompt_tokens: int = flag("The length of the prefill.", default=512, minimum=1)
     new_tokens: int = flag("The length of the decode.", default=128, minimum=1)
+    batch_size: int = flag("How many requests decode at once.", default=1, minimum=1)
+    context: int = flag("Tokens in each request's cache when the decode starts.", default=0, minimum=0)
+    only: Literal["prefill", "decode"] | None = flag("Measure just this.", default=None)
     rounds: int = flag("How often each runs; the median counts.", default=5, minimum=1)
     peer: Path | None = flag("A folder that holds llama-bench, or has it in bin or build/bin.", default=None)
     peer_model: Path | None = flag("The same model as GGUF. Default: PEER/<model's name>-Q8_0.gguf.", default=None)
@@ -37,55 +40,56 @@ def run(argv: list[str]) -> None:
         bench_url.run(argv)
         return
     options = command.parse(Options, argv, "treadle bench --model NAME_OR_FOLDER [--peer PATH] [flags]")
-    report = _measure(options, _peer(options))
+    if options.peer_model and not options.peer:
+        raise UserError("--peer-model needs --peer, the folder of llama.cpp")
+    report = _measure(options)
     print(json.dumps(report) if options.json else _table(report))
 
 
-def _peer(options: Options) -> LlamaCpp | None:
+def _peer(options: Options, name: str, weight_format: str) -> LlamaCpp | None:
     if options.peer is None:
-        if options.peer_model:
-            raise UserError("--peer-model needs --peer, the folder of llama.cpp")
         return None
-    name = os.path.basename(os.path.abspath(options.model.configured[0]))
-    kind = "f16" if options.model.quant == "none" else "Q8_0"
-    return LlamaCpp.find(options.peer, options.peer_model or options.peer / f"{name}-{kind}.gguf")
+    file = f"{os.path.basename(os.path.abspath(name))}-{GGUF_TYPES.get(weight_format, 'f16')}.gguf"
+    return LlamaCpp.find(options.peer, options.peer_model or options.peer / file)
 
 
-def _measure(options: Options, peer: LlamaCpp | None) -> dict[str, Any]:
+def _measure(options: Options) -> dict[str, Any]:
+    llm = options.model.load()
+
     from treadle.measure import speed  # Imports torch, which --help should not wait for.
 
-    llm = options.model.load()
-    if max(options.prompt_tokens, options.new_tokens) >= llm.max_context:
-        raise UserError(f"--prompt-tokens and --new-tokens must be less than the context of {llm.max_context}")
-    placement, ours = llm._runtime.placement, speed.Workloads(llm, llm._runtime.source.spec.vocabulary)
-    workloads = {
-        "prefill": (ours.prefill, options.prompt_tokens, (options.prompt_tokens, 0)),
-        "decode": (ours.decode, options.new_tokens, (0, options.new_tokens)),
-    }
-    report: dict[str, Any] = {"model": llm._runtime.source.name, "threads": placement.threads}
-    with progress.bar("Measuring", options.rounds * len(workloads), "run") as bar:
-        for name, (workload, tokens, peer_counts) in workloads.items():
-            workload(tokens)  # The warm-up.
-            own_speeds, peer_speeds = [], []
-            for _ in range(options.rounds):
-                own_speeds.append(workload(tokens))
-                peer_speeds.append(peer.speeds(placement.threads, *peer_counts) if peer else [])
-                bar.update()
-            report[name] = {"tokens": tokens, "treadle": statistics.median(own_speeds)}
+    placement, name = llm._runtime.placement, llm._runtime.source.name
+    ours, peer = speed.Workloads(llm), _peer(options, name, placement.weight_format)
+    sizes = {"prefill": (options.prompt_tokens,), "decode": (options.new_tokens, options.batch_size, options.context)}
+    sizes = {work: each for work, each in sizes.items() if options.only in (None, work)}
+    if max(each[0] + sum(each[2:]) for each in sizes.values()) >= llm.max_context:
+        raise UserError(
+            f"--prompt-tokens, and --new-tokens with --context, must be under the context of {llm.max_context}"
+        )
+    if options.batch_size > placement.limits.sequences * llm._runtime.settings.plan.attn_dp_size:
+        raise UserError(f"--batch-size {options.batch_size} needs as large a --max-batch-size")
+    report: dict[str, Any] = {"model": name, "threads": placement.threads, "active_bytes": placement.active_bytes}
+    with progress.bar("Measuring", options.rounds * len(sizes), "run") as bar:
+        for work, each in sizes.items():
+            own = functools.partial(getattr(ours, work), *each)
+            own()  # The warm-up.
+            theirs = [functools.partial(getattr(peer, work), placement.threads, *each)] if peer else []
+            speeds = speed.in_turns(options.rounds, lambda run=own: [run()], *theirs, on_round=bar.update)  # type: ignore[misc]
+            report[work] = dict(zip(("tokens", "batch_size", "context"), each, strict=False)) | {"treadle": speeds[0]}
             if peer:
-                best = max(map(statistics.median, zip(*peer_speeds, strict=True)))
-                report[name] |= {"llama_cpp": best, "ratio": report[name]["treadle"] / best}
-    if placement.device.type == "cpu":
+                report[work] |= {"llama_cpp": speeds[1], "ratio": speeds[0] / speeds[1]}
+    if placement.device.type == "cpu" and "decode" in report:
         report["memory_bandwidth"] = speed.memory_bandwidth(placement.threads)
-        report["bandwidth_share"] = report["decode"]["treadle"] * placement.active_bytes / report["memory_bandwidth"]
+        steps = report["decode"]["treadle"] / options.batch_size
+        report["bandwidth_share"] = steps * placement.active_bytes / report["memory_bandwidth"]
     return report
 
 
 def _table(report: dict[str, Any]) -> str:
-    has_peer = "ratio" in report["decode"]
+    rows = {name: report[name] for name in ("prefill", "decode") if name in report}
+    has_peer = any("ratio" in row for row in rows.values())
     lines = [f"{'tokens/s':<14}{'Treadle':>10}" + (f"{'llama.cpp':>12}{'ratio':>9}" if has_peer else "")]
-    for name in ("prefill", "decode"):
-        row = report[name]
+    for name, row in rows.items():
         beside = f"{row['llama_cpp']:>12.1f}{row['ratio']:>8.2f}x" if has_peer else ""
         lines.append(f"{name + ' ' + str(row['tokens']):<14}{row['treadle']:>10.1f}{beside}")
     if "bandwidth_share" in report:

@@ -1,15 +1,15 @@
-"""The peer: llama.cpp's own benchmark."""
+"""The peer: llama.cpp's own benchmarks. Each runs with flash attention off and on, since either may be faster."""
 
-import json
 import os
+import re
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
 from treadle_common.errors import UserError
 
-FLASH_ATTENTION = (0, 1)
-"""The settings that are tried; which is faster depends on the model and the workload."""
+GGUF_TYPES = {"int8": "Q8_0", "int4": "Q4_0"}
+"""What each format stands against. Unquantised weights stand against f16."""
 
 
 @dataclass(frozen=True)
@@ -27,15 +27,28 @@ class LlamaCpp:
             raise UserError(f"there is no {gguf}; name this model's GGUF file with --peer-model")
         return cls(program.absolute(), gguf.absolute())
 
-    def speeds(self, threads: int, prompt_tokens: int, new_tokens: int) -> list[float]:
-        """Tokens a second on the CPU, after its own warm-up, for each of FLASH_ATTENTION. One count must be 0."""
-        settings = {"-t": threads, "-p": prompt_tokens, "-n": new_tokens, "-r": 1, "-ngl": 0, "-o": "json"}
-        command = [str(self.program), "-m", str(self.gguf), "-fa", ",".join(map(str, FLASH_ATTENTION))]
-        command += [str(word) for setting in settings.items() for word in setting]
+    def prefill(self, threads: int, tokens: int) -> list[float]:
+        return self._bench(threads, "-p", tokens, "-n", 0)
+
+    def decode(self, threads: int, tokens: int, batch_size: int = 1, context: int = 0) -> list[float]:
+        if batch_size == 1:
+            return self._bench(threads, "-p", 0, "-n", tokens, "-d", context)
+        program = self.program.with_name("llama-batched-bench")
+        if not os.access(program, os.X_OK):
+            raise UserError(f"--batch-size needs {program}; build that target of llama.cpp")
+        sizes = ["-npp", context or 1, "-ntg", tokens, "-npl", batch_size, "-c", batch_size * (context + tokens + 1)]
+        runs = ([program, "-t", threads, *sizes, "-fa", flash, "--output-format", "jsonl"] for flash in ("off", "on"))
+        return [speed for run in runs for speed in self._run(run, "speed_tg")]
+
+    def _bench(self, threads: int, *sizes: object) -> list[float]:
+        return self._run([self.program, "-t", threads, *sizes, "-r", 1, "-fa", "0,1", "-o", "jsonl"], "avg_ts")
+
+    def _run(self, words: list[object], key: str) -> list[float]:
+        """Tokens a second on the CPU, after the program's own warm-up."""
+        command = [*map(str, words), "-m", str(self.gguf), "-ngl", "0"]
         result = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
-        try:
-            result.check_returncode()
-            return [float(row["avg_ts"]) for row in json.loads(result.stdout)]
-        except (subprocess.CalledProcessError, ValueError, KeyError) as error:
-            reason = result.stderr.strip().rpartition("\n")[2] or error
-            raise UserError(f"{self.program} failed on {self.gguf}: {reason}") from error
+        speeds = [float(speed) for speed in re.findall(rf'"{key}": *([\d.]+)', result.stdout)]
+        if result.returncode or not speeds:
+            reason = result.stderr.strip().rpartition("\n")[2] or "it printed no speed"
+            raise UserError(f"{command[0]} failed on {self.gguf}: {reason}")
+        return speeds

@@ -1,8 +1,11 @@
-"""The workloads of `treadle bench`, timed through `LLM.generate`, and the memory bandwidth that bounds them."""
+"""The workloads of `treadle bench`, timed through `LLM`, and the memory bandwidth that bounds them."""
 
 import random
+import statistics
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -16,22 +19,38 @@ from treadle.settings import Sampling
 @dataclass(frozen=True)
 class Workloads:
     llm: LLM
-    vocabulary: int
 
     def prefill(self, tokens: int) -> float:
         """Prompt tokens a second, up to the first new token."""
-        return tokens / self._seconds(tokens, new_tokens=1)
+        prompt, start = self._prompt(tokens), time.perf_counter()
+        self.llm.generate([prompt], Sampling(max_new_tokens=1))
+        return tokens / (time.perf_counter() - start)
 
-    def decode(self, tokens: int) -> float:
-        """New tokens a second, from a prompt of one token."""
-        return tokens / self._seconds(1, new_tokens=tokens)
+    def decode(self, tokens: int, batch_size: int = 1, context: int = 0, **sampling: Any) -> float:
+        """New tokens a second over the batch, from prompts of one token or, with the prefill untimed, of `context`."""
+        # A context is the same each time, so that only the warm-up has to compute it.
+        prompts = [self._prompt(context, seed) if context else self._prompt(1) for seed in range(batch_size)]
+        settings = Sampling(max_new_tokens=tokens + bool(context), ignore_eos=True, **sampling)
+        start, pieces = time.perf_counter(), self.llm.stream(prompts, settings)
+        prefilling = set(range(batch_size) if context else ())
+        while prefilling:
+            prefilling.discard(next(pieces).index)
+            start = time.perf_counter()
+        return sum(1 for _ in pieces) / (time.perf_counter() - start)
 
-    def _seconds(self, prompt_tokens: int, new_tokens: int) -> float:
-        # A fresh prompt each time, or the engine would find it in its cache.
-        prompt = random.choices(range(self.vocabulary), k=prompt_tokens)
-        start = time.perf_counter()
-        self.llm.generate([prompt], Sampling(max_new_tokens=new_tokens, ignore_eos=True))
-        return time.perf_counter() - start
+    def _prompt(self, tokens: int, seed: int | None = None) -> list[int]:
+        """Without a seed it is a fresh one, which the engine cannot find in its cache."""
+        return random.Random(seed).choices(range(self.llm._runtime.prompts.vocabulary), k=tokens)
+
+
+def in_turns(rounds: int, *runs: Callable[[], Sequence[float]], on_round: Callable[[], object]) -> list[float]:
+    """Each run's median. One that tries several settings gets that of its best."""
+    results: list[list[Sequence[float]]] = [[] for _ in runs]
+    for _ in range(rounds):
+        for run, own in zip(runs, results, strict=True):
+            own.append(run())
+        on_round()
+    return [max(map(statistics.median, zip(*own, strict=True))) for own in results]
 
 
 def memory_bandwidth(threads: int) -> float:
