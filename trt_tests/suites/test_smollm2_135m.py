@@ -1,0 +1,71 @@
+"""SmolLM2-135M on one rank: int8 passes every gate, and each broken engine fails."""
+
+import dataclasses
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from suites import faults, smollm2
+from treadle_qualify import Job, Measurement, OpenAIServer, Treadle, gates
+from treadle_qualify.fixtures import Qualify
+
+GATES = [gates.Rouge(15), gates.WrongArticle(), gates.Paired(), gates.KLDivergence(), gates.Perplexity()]
+# A broken model needs fewer samples to give itself away.
+SHORT = dataclasses.replace(smollm2.TASK, samples=8, sampling_prompt=None)
+
+
+@dataclass
+class Once:
+    """Runs an engine for the first test that asks, and gives later ones the same answers."""
+
+    engine: Treadle
+    measurement: Measurement | None = None
+
+    def __str__(self) -> str:
+        return str(self.engine)
+
+    def run(self, job: Job) -> Measurement:
+        self.measurement = self.measurement or self.engine.run(job)
+        return self.measurement
+
+
+@pytest.fixture(scope="module")
+def model() -> Path:
+    return smollm2.folder("135M")
+
+
+@pytest.fixture(scope="module")
+def float32(model: Path) -> Once:
+    return Once(Treadle.float32(model, threads=1))
+
+
+def test_int8_passes(qualify: Qualify, model: Path, float32: Once) -> None:
+    qualify(Treadle(model, quant="int8", threads=1), GATES, reference=float32, task=smollm2.TASK)
+
+
+def test_the_server_passes(qualify: Qualify, model: Path, float32: Once) -> None:
+    serve = [sys.executable, "-m", "treadle.cli.main", "serve", f"--model={model}", "--threads=1", "--port={port}"]
+    checks = [gates.Rouge(15), gates.WrongArticle(), gates.Paired(), gates.Perplexity(most=40)]
+    qualify(OpenAIServer(command=serve), checks, reference=float32, task=smollm2.TASK)
+
+
+@pytest.mark.parametrize("fault", ["wrong_rope_base", "swapped_shards"])
+def test_a_damaged_model_fails(qualify: Qualify, model: Path, tmp_path: Path, fault: str) -> None:
+    copy = tmp_path / fault
+    if fault == "wrong_rope_base":
+        faults.wrong_rope_base(model, copy)
+    else:
+        faults.swapped_shards(model, copy, ranks=3)
+    engine = Treadle(copy, convert=False, baseline=model, threads=1)
+    result = qualify(engine, [gates.KLDivergence(), gates.Perplexity()], task=SHORT, check=False)
+    assert result.failed_gates == ["KL divergence", "perplexity ratio"], result.error
+    assert all(verdict.value for verdict in result.verdicts)
+
+
+def test_a_nan_fails(qualify: Qualify, model: Path, tmp_path: Path) -> None:
+    engine = Treadle(faults.one_nan(model, tmp_path / "nan"), convert=False, threads=1)
+    result = qualify(engine, [gates.Rouge(15)], task=dataclasses.replace(SHORT, samples=2), check=False)
+    assert not result.passed
+    assert "not finite" in str(result.error)

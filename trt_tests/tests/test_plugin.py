@@ -1,0 +1,244 @@
+"""The plugin in real pytest processes: what it costs, its marks, and its lists."""
+
+import codecs
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from treadle_common.errors import UserError
+from treadle_qualify import hardware, selection
+
+H100 = ("NVIDIA H100 SXM", 81559, "9.0")
+L4 = ("NVIDIA L4", 23034, "8.9")
+
+MARKED = """
+    import pytest
+    from treadle_qualify import (
+        skip_fp4_pre_blackwell, skip_nvlink_inactive, skip_post_blackwell, skip_pre_ada, skip_pre_blackwell,
+        skip_pre_hopper,
+    )
+
+    MARKS = {
+        "two": [pytest.mark.skip_less_device(2)],
+        "two_large": [pytest.mark.skip_less_device(2), pytest.mark.skip_less_device_memory(80000)],
+        "three_large": [pytest.mark.skip_less_device(3), pytest.mark.skip_less_device_memory(80000)],
+        "exact": [pytest.mark.skip_less_device_memory(81559)],
+        "sum": [pytest.mark.skip_less_device_memory(81560)],
+        "named": [pytest.mark.skip_device_not_contain(["A100", "H100"])],
+        "ranks": [pytest.mark.skip_less_mpi_world_size(3)],
+        "ada": [skip_pre_ada], "hopper": [skip_pre_hopper], "blackwell": [skip_pre_blackwell],
+        "old": [skip_post_blackwell], "nvlink": [skip_nvlink_inactive],
+        "small_host": [pytest.mark.skip_less_host_memory(1)], "huge_host": [pytest.mark.skip_less_host_memory(10**9)],
+    }
+
+    @pytest.mark.parametrize("name", [pytest.param(name, marks=marks) for name, marks in MARKS.items()])
+    def test(name): pass
+
+    def test_fp4(): skip_fp4_pre_blackwell(True)
+"""
+
+
+def passed(run):
+    return {name.removeprefix("test[").rstrip("]") for name, outcome in run.outcomes.items() if outcome == "passed"}
+
+
+def test_the_wheel_declares_the_entry_point_that_these_tests_install():
+    declared = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert declared["entry-points"]["pytest11"] == {"treadle_qualify": "treadle_qualify"}
+
+
+def test_a_project_that_does_not_use_it_pays_nothing(project):
+    project.program("nvidia-smi", "open('queried', 'w')")
+    project.write("conftest.py", "def pytest_addoption(parser): parser.addoption('--output-dir', '-O')")
+    project.write("deep/conftest.py", "def pytest_addoption(parser): parser.addoption('--workspace', default='mine')")
+    project.write(
+        "deep/test_theirs.py",
+        """
+        import sys
+        def test(pytestconfig):
+            assert pytestconfig.pluginmanager.has_plugin("treadle_qualify")
+            assert (pytestconfig.getoption("output_dir"), pytestconfig.getoption("workspace")) == ("theirs", "mine")
+            ours = {name for name in sys.modules if name.startswith("treadle")}
+            assert ours == {"treadle_qualify" + part for part in ("", ".plugin", ".fixtures", ".marks", ".options")}
+            assert not {"torch", "numpy", "rouge_score", "matplotlib", "jinja2", "absl", "tqdm"} & set(sys.modules)
+        """,
+    )
+    before = set(project.folder.rglob("*"))
+    run = project.python("-B", "-m", "pytest", "--output-dir=theirs", "-W", "error")
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert set(project.folder.rglob("*")) == before
+
+
+def test_a_conftest_may_name_it_although_it_is_installed(project):
+    project.write("conftest.py", "pytest_plugins = ['treadle_qualify']")
+    project.write("test_a.py", "def test(llm_datasets_root): assert llm_datasets_root.endswith('my project/my data')")
+    for variables in ({}, {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}):
+        run = project.python("-m", "pytest", "--datasets-root", "my data", "-O", "out", **variables)
+        assert run.returncode == 0, run.stdout + run.stderr
+    assert (project.folder / "out/results.xml").exists()
+    assert "--require-hardware" in project.python("-m", "pytest", "--help").stdout
+
+
+def test_marks_on_a_machine_with_gpus(project):
+    project.gpus(H100, H100, L4)
+    project.write("test_a.py", MARKED)
+    run = project.pytest()
+    assert passed(run) == {
+        "two",
+        "two_large",
+        "exact",
+        "named",
+        "ranks",
+        "ada",
+        "hopper",
+        "old",
+        "nvlink",
+        "small_host",
+    }
+    assert run.outcomes["test[three_large]"] == (
+        "skipped: needs 3 devices of 80,000 MiB; found 2 x NVIDIA H100 SXM (81,559 MiB, SM 90), "
+        "1 x NVIDIA L4 (23,034 MiB, SM 89) (ASCEND_RT_VISIBLE_DEVICES='')"
+    )
+    run = project.pytest(CUDA_VISIBLE_DEVICES="2")
+    assert passed(run) == {"ada", "old", "small_host"}
+    assert "found 1 x NVIDIA L4 (23,034 MiB, SM 89) (CUDA_VISIBLE_DEVICES='2'" in run.outcomes["test[two]"]
+
+
+def test_marks_on_a_machine_with_none(project):
+    project.write("test_a.py", MARKED)
+    run = project.pytest("-rs")
+    assert (run.returncode, passed(run)) == (0, {"old", "small_host"})
+    assert "test_a.py:24: needs SM 100 or later; found 0 CUDA or Ascend devices" in run.stdout
+    assert run.outcomes["test[huge_host]"].startswith("skipped: needs 1,000,000,000 MiB of host memory; found ")
+    strict = project.pytest("--require-hardware")
+    assert (strict.returncode, passed(strict)) == (1, passed(run))
+    assert not any(outcome.startswith("skipped") for outcome in strict.outcomes.values())
+
+
+def test_require_hardware_fails_a_run_that_checked_nothing(project):
+    project.write(
+        "test_a.py",
+        """
+        import pytest
+        from treadle_qualify import unmet
+
+        @pytest.mark.skip_less_device(8)
+        @pytest.mark.skip(reason="waived")
+        def test_waived(): pass
+
+        @pytest.mark.xfail
+        def test_excused(): unmet("a tape drive", "none")
+        """,
+    )
+    run = project.pytest("-k", "waived", TREADLE_REQUIRE_HARDWARE="1")
+    assert (run.returncode, run.outcomes) == (1, {"test_waived": "skipped: waived"})
+    assert "no test passed" in run.stdout
+    run = project.pytest("-k", "excused", "--require-hardware")
+    assert run.outcomes == {"test_excused": "failure: needs a tape drive; found none (--require-hardware)"}
+
+
+def test_unreported_memory_is_not_enough_memory(project, monkeypatch):
+    project.gpus(("NVIDIA GB10", "[N/A]", "12.1"))
+    monkeypatch.setenv("PATH", project.environment["PATH"])
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert hardware.visible_devices() == (hardware.Device("NVIDIA GB10", None, 121, "GPU-0abc"),)
+
+
+def test_ascend_devices(project, monkeypatch):
+    for number in range(3):
+        project.write(f"dev/davinci{number}", "")
+    project.program(
+        "npu-smi",
+        """
+        if sys.argv[2] == "-m":
+            print("\\tNPU ID    Chip ID    Chip Logic ID    Chip Name")
+            for logical, card in enumerate((4, 5, 7)):
+                print(f"\\t{card}    0    {logical}    Ascend 910B{card}\\n\\t{card}    1    -    Mcu")
+        else:
+            print(f"\\tDDR Capacity(MB)   : 0\\n\\tHBM Capacity(MB)   : {8192 * int(sys.argv[5])}")
+        """,
+    )
+    monkeypatch.setenv("PATH", project.environment["PATH"])
+    monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "0,2")
+    expected = (hardware.Device("Ascend 910B4", 32768), hardware.Device("Ascend 910B7", 57344))
+    assert hardware.visible_devices(project.folder) == expected
+
+
+LISTED = """
+    import pytest, time
+    @pytest.mark.parametrize("case", ["a b", "x#1"])
+    def test_cases(case): pass
+    def test_broken(): assert False
+    def test_flaky(): assert False
+    def test_hangs(): time.sleep(600)
+    def test_unlisted(): pass
+"""
+
+
+def test_a_list_selects_and_orders_and_waives_excuse(project):
+    project.gpus(H100)
+    project.write("defs/examples/test_a.py", LISTED)
+    project.write(
+        "list.txt",
+        """
+        # Names are relative to defs/.
+        examples/test_a.py::test_hangs TIMEOUT (0.001)
+        examples/test_a.py::test_cases[x#1]  # a comment
+        defs/examples/test_a.py::test_flaky UNSTABLE (a race)
+        examples/test_a.py::test_cases[a b]
+        full:H100/examples/test_a.py::test_broken
+        full:A10/examples/test_a.py::test_unlisted
+        """,
+    )
+    project.write(
+        "waives.txt",
+        """
+        full:sm90/examples/test_a.py::test_cases[a b] SKIP (https://example.com/1#c2 (twice))
+        full:sm100/examples/test_a.py::test_cases[x#1] SKIP (elsewhere)
+        examples/test_a.py::test_broken XFAIL (known)
+        examples/test_other.py::test_not_collected SKIP (no matter)
+        """,
+    )
+    run = project.pytest("-F", "list.txt", "--waives-file=waives.txt", "-P", "H100")
+    assert list(run.outcomes.items()) == [
+        ("test_hangs", "failure: Failed: ran past its TIMEOUT of 0.001 minutes"),
+        ("test_cases[x#1]", "passed"),
+        ("test_flaky", "skipped: a race"),
+        ("test_cases[a b]", "skipped: https://example.com/1#c2 (twice)"),
+        ("test_broken", "skipped: known"),
+    ]
+    assert list(project.pytest("-F", "list.txt", "-R", "cases", "-k", "not b").outcomes) == ["test_cases[x#1]"]
+
+
+def test_a_misspelt_name_stops_the_run(project):
+    project.write("test_a.py", LISTED)
+    project.write("list.txt", "test_a.py::test_unlisted\ntest_a.py::test_brokn\n")
+    run = project.pytest("--test-list", "list.txt")
+    assert (run.returncode, run.outcomes) == (pytest.ExitCode.USAGE_ERROR, {})
+    assert (
+        "list.txt:2: no collected test is named test_a.py::test_brokn; did you mean test_a.py::test_broken"
+        in run.stderr
+    )
+
+
+def test_a_list_as_windows_saves_it(tmp_path):
+    (file := tmp_path / "list.txt").write_bytes(codecs.BOM_UTF8 + b"my tests/a.py::t\tskip(why) \r\n\r\n")
+    assert selection.read(file, None) == [selection.Entry(f"{file}:1", "my tests/a.py::t", "SKIP", "why")]
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("a.py::t SKIP flaky", "cannot read"),
+        ("a.py::t SKPI (flaky)", "cannot read"),
+        ("a.py", "cannot read"),
+        ("a.py::t TIMEOUT (soon)", "minutes"),
+        ("a.py::t TIMEOUT (0)", "minutes"),
+        ("% for x in y:", "Mako"),
+    ],
+)
+def test_a_bad_line_is_named(tmp_path, line, complaint):
+    (tmp_path / "list.txt").write_text("\n" + line)
+    with pytest.raises(UserError, match=rf"list.txt:2: .*{complaint}"):
+        selection.read(tmp_path / "list.txt", None)

@@ -1,0 +1,168 @@
+"""TensorRT-LLM's fixtures, whose paths are strings as they are there, and `qualify`. Each imports what it needs."""
+
+import os
+import re
+import shutil
+import tempfile
+import time
+import warnings
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+import pytest
+
+from treadle_qualify import options
+from treadle_qualify.marks import unmet
+
+if TYPE_CHECKING:
+    from treadle_qualify.drivers.interface import Driver
+    from treadle_qualify.gates import Gate
+    from treadle_qualify.result import Result
+    from treadle_qualify.task import Task
+    from treadle_qualify.upstream.venv import Venv
+
+
+class Qualify(Protocol):
+    def __call__(
+        self,
+        engine: "Driver",
+        gates: Sequence["Gate"],
+        *,
+        reference: "Driver | None" = None,
+        task: "Task | None" = None,
+        check: bool = True,
+    ) -> "Result": ...
+
+
+@pytest.fixture(scope="session")
+def _qualify_workspace(pytestconfig: pytest.Config, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Path]:
+    if given := options.path(pytestconfig, "--workspace"):
+        given.mkdir(parents=True, exist_ok=True)
+        yield given
+    else:
+        # pytest keeps its last three temporary folders, and weights are too large for that.
+        folder = tmp_path_factory.mktemp("workspace")
+        yield folder
+        shutil.rmtree(folder)
+
+
+@pytest.fixture
+def qualify(request: pytest.FixtureRequest, tmp_path: Path, _qualify_workspace: Path) -> Qualify:
+    """Runs the pipeline on an engine and writes its report. Fails the test if a stage or a gate fails."""
+    from treadle_qualify import dataset, pipeline
+    from treadle_qualify.report import terminal
+    from treadle_qualify.task import Task
+
+    test = request.node.nodeid
+    name = re.sub(r"[^\w.-]+", "_", request.node.name, flags=re.ASCII)[:100] + f"-{zlib.crc32(test.encode()):08x}"
+    reports = options.path(request.config, "--output-dir") or os.environ.get("TEST_UNDECLARED_OUTPUTS_DIR") or tmp_path
+    runs = 0
+
+    def run(
+        engine: "Driver",
+        gates: Sequence["Gate"],
+        *,
+        reference: "Driver | None" = None,
+        task: Task | None = None,
+        check: bool = True,
+    ) -> "Result":
+        nonlocal runs
+        runs += 1
+        result = pipeline.run(
+            engine,
+            gates,
+            reference=reference,
+            task=task or Task(),
+            data=options.path(request.config, "--datasets-root") or dataset.SHIPPED,
+            workspace=_qualify_workspace,
+            output=Path(reports, name if runs == 1 else f"{name}-{runs}").absolute(),
+            title=test,
+        )
+        request.node.user_properties.append(("report", str(result.output / "report.html")))
+        if check and not result.passed:
+            pytest.fail(terminal.summary(result), pytrace=False)
+        print(terminal.summary(result))
+        return result
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def llm_root(pytestconfig: pytest.Config) -> str:
+    """$LLM_ROOT, the TensorRT-LLM checkout; else pytest's root folder."""
+    if root := os.environ.get("LLM_ROOT"):
+        return os.path.abspath(root)
+    warnings.warn(f"LLM_ROOT is not set, so {pytestconfig.rootpath} is taken for it", stacklevel=1)
+    return str(pytestconfig.rootpath)
+
+
+@pytest.fixture(scope="session")
+def llm_venv(_qualify_workspace: Path) -> "Venv":
+    """Runs Python in this session's own folder of the workspace."""
+    from treadle_qualify.upstream.venv import Venv
+
+    return Venv(tempfile.mkdtemp(prefix=time.strftime("ws-%Y-%m-%d-%H-%M-%S-"), dir=_qualify_workspace))
+
+
+@pytest.fixture
+def cmodel_dir(llm_venv: "Venv") -> Iterator[str]:
+    """A place for converted weights, which is not made, and is removed after the test."""
+    folder = os.path.join(llm_venv.get_working_directory(), "cmodels")
+    yield folder
+    if os.path.exists(folder):
+        shutil.rmtree(folder)
+
+
+@pytest.fixture
+def engine_dir(llm_venv: "Venv") -> str:
+    """A place for engines, which is not made. An earlier test's are removed, or this test does not start."""
+    folder = os.path.join(llm_venv.get_working_directory(), "engines")
+    if os.path.exists(folder):
+        shutil.rmtree(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def llm_datasets_root(pytestconfig: pytest.Config) -> str:
+    """--datasets-root, or else $LLM_MODELS_ROOT/datasets."""
+    return str(options.path(pytestconfig, "--datasets-root") or _in_models_root("datasets"))
+
+
+@pytest.fixture(scope="session")
+def llm_rouge_root() -> str:
+    """$LLM_MODELS_ROOT/rouge"""
+    return _in_models_root("rouge")
+
+
+@pytest.fixture(scope="module")
+def grok_model_root() -> str:
+    """$LLM_MODELS_ROOT/grok-1, which holds xAI's weights."""
+    return _existing("grok-1", "Grok-1's weights")
+
+
+@pytest.fixture(scope="module")
+def grok_code_root(llm_venv: "Venv") -> str:
+    """A copy of $LLM_MODELS_ROOT/grok-github, xAI's code, that stages its files in the workspace."""
+    workspace = llm_venv.get_working_directory()
+    copy = Path(workspace, "grok-github")
+    shutil.copytree(_existing("grok-github", "xAI's grok-1 repository"), copy, dirs_exist_ok=True)
+    loader = copy / "checkpoint.py"
+    if loader.exists():
+        # The path lands inside a string literal.
+        escaped = workspace.encode("unicode_escape").replace(b'"', b'\\"').replace(b"'", b"\\'")
+        loader.write_bytes(loader.read_bytes().replace(b"/dev/shm", escaped))
+    return str(copy)
+
+
+def _in_models_root(name: str) -> str:
+    from treadle_qualify.upstream.venv import llm_models_root
+
+    return os.path.join(llm_models_root(), name)
+
+
+def _existing(name: str, what: str) -> str:
+    if not os.path.isdir(folder := _in_models_root(name)):
+        unmet(f"{what} in $LLM_MODELS_ROOT/{name}", f"no folder {folder}")
+    return folder

@@ -1,0 +1,1 @@
+"""What a run leaves behind: JSON, JUnit XML and an HTML page."""

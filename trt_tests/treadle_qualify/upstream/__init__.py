@@ -1,0 +1,1 @@
+"""The helpers of TensorRT-LLM's integration tests, under their own names."""
