@@ -6,6 +6,11 @@ package(default_visibility = ["//npu:__subpackages__"])
 
 exports_files(["test_hub.py"])
 
+filegroup(
+    name = "released_formats",
+    srcs = glob(["formats/**"]),
+)
+
 py_library(
     name = "tiny",
     testonly = True,
@@ -30,7 +35,7 @@ pytest_test(
     name = "export_test",
     timeout = "long",
     srcs = ["test_export.py"],
-    data = glob(["formats/**"]),
+    data = [":released_formats"],
     deps = [
         ":tiny",
         "//npu:cli",

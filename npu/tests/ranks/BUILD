@@ -4,7 +4,10 @@ pytest_test(
     name = "plans_test",
     timeout = "long",
     srcs = ["test_plans.py"],
-    data = ["rank_program.py"],
+    data = [
+        "rank_program.py",
+        "//npu/tests:released_formats",
+    ],
     tags = ["exclusive"],
     deps = [
         "//launcher:treadle_launcher",

@@ -12,6 +12,7 @@ from npu.tests import tiny
 from treadle import LLM, Sampling, UserError
 from treadle.requests import Scoring
 
+RELEASED = Path(__file__).parents[1] / "formats"
 PROMPT = tiny.tokens(45)
 PROMPTS = [tiny.tokens(length, seed=length) for length in (3, 40, 17, 1, 22)]
 GREEDY = [Sampling(max_new_tokens=count, ignore_eos=True) for count in (9, 3, 6, 1, 5)]
@@ -36,6 +37,10 @@ def invariance(llm):
         llm._runtime.crew.tell("end")
         return alone, among
     return llm._runtime.crew.follow()
+
+
+def released(llm):
+    return llm.logits(json.loads((RELEASED / "expected.json").read_text())["token_ids"])
 
 
 def calls(llm):

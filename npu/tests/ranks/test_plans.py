@@ -92,6 +92,7 @@ def results(folders, tmp_path_factory):
             export.build(open_source(folder / "checkpoint"), folder / "engine", settings)
             cases["checkpoint"] = "answers", cases[ENGINE][1] | {"model": str(folder / "checkpoint")}
             cases["engine"] = "answers", {"model": str(folder / "engine")}
+            cases["released"] = "released", {"model": str(rank_program.RELEASED / "engine_v2_ranks")}
         (folder / "cases.json").write_text(json.dumps(cases))
         options = Options(accelerator="cpu", devices=str(ranks), module=True, python=sys.executable)
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
@@ -127,6 +128,17 @@ def test_every_rank_gets_one_ranks_answers(folders, results, name):
 def test_converted_slices_are_the_same_bits(results, kind):
     found = results(2)[0]
     assert torch.equal(found[kind]["logits"], found[ENGINE]["logits"])
+
+
+def test_a_released_engine_for_two_ranks_still_opens(results):
+    """The logits are transformers' for the unquantised model."""
+    expected = torch.tensor(json.loads((rank_program.RELEASED / "expected.json").read_text())["logits"])
+    assert (results(2)[1]["released"][:, : expected.shape[1]] - expected).std() < 0.1 * expected.std()
+
+
+def test_an_engine_refuses_another_plan():
+    with pytest.raises(UserError, match="is an engine for world_size 2, attn_tp_size 2"):
+        open_source(rank_program.RELEASED / "engine_v2_ranks").settle(Settings(plan=Plan(world_size=2)))
 
 
 @pytest.mark.parametrize("name", ["invariance", "invariance-micro"])
