@@ -20,7 +20,9 @@ load("//tools/bazel:hardware.bzl", "hardware")
 load("//tools/bazel:hub_model.bzl", "hub_model")
 load("//tools/bazel:mpi.bzl", "open_mpi")
 load("//tools/bazel:python_env.bzl", "python_env")
+load("//tools/bazel:simde.bzl", "simde")
 load("//tools/bazel:torch_cc.bzl", "torch_cc")
+load("//tools/bazel:torch_npu_wheel.bzl", "torch_npu_wheel")
 
 python_env(
     name = "python_env",
@@ -36,8 +38,20 @@ hub_model(
     model = "HuggingFaceTB/SmolLM2-135M-Instruct",
 )
 
+hub_model(
+    name = "smollm2_360m",
+    model = "HuggingFaceTB/SmolLM2-360M-Instruct",
+)
+
 googletest(name = "googletest")
+
+simde(name = "simde")
 
 torch_cc(name = "torch_cc")
 
 open_mpi(name = "open_mpi")
+
+torch_npu_wheel(
+    name = "torch_npu_wheel",
+    script = "//npu/tests/ascend:wheel_file.py",
+)

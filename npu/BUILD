@@ -21,6 +21,7 @@ py_library(
     srcs = [":bindings"] + glob(
         ["treadle/**/*.py"],
         exclude = [
+            "treadle/backends/ascend/jit.py",
             "treadle/backends/cpu/_bindings.py",
             "treadle/cli/**",
         ],
@@ -28,6 +29,16 @@ py_library(
     data = [":kernel_libraries"],
     imports = ["."],
     deps = ["//tools:treadle_common"],
+)
+
+# Joins the runtime to the JIT.
+py_library(
+    name = "ascend_jit",
+    srcs = ["treadle/backends/ascend/jit.py"],
+    deps = [
+        ":runtime",
+        "//jit:treadle_jit",
+    ],
 )
 
 py_binary(

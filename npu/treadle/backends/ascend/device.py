@@ -36,3 +36,8 @@ def open_device(local_rank: int) -> torch.device:
 def free_memory(device: torch.device) -> int:
     """In bytes."""
     return int(torch_npu().npu.mem_get_info(device)[0])
+
+
+def resident(tensor: torch.Tensor) -> torch.Tensor:
+    """Marks what outlives a step. The graph compilers take a parameter's address as fixed, and copy other inputs."""
+    return torch.nn.Parameter(tensor, requires_grad=False)

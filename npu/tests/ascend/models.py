@@ -1,0 +1,80 @@
+"""Tiny models in shapes that the fused operators take, and one script of steps that visits every path."""
+
+import numpy as np
+import torch
+
+from npu.tests import tiny
+from treadle.backends.ascend.backend import AscendBackend
+from treadle.backends.interface import Formats
+from treadle.backends.reference import ReferenceBackend
+from treadle.models.decoder import Decoder
+from treadle.source import open_source
+from treadle.step import Limits, Step
+
+CPU = torch.device("cpu")
+LIMITS = Limits(tokens=128, sequences=8, context=96, pages=24)
+_LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
+MODELS = {
+    "dense": ("qwen3", {"head_dim": 128, "num_attention_heads": 4, "rope_scaling": tiny.YARN}),
+    "windowed": ("qwen2", {"head_dim": 32}),
+    "wide_windowed": ("mistral", {"head_dim": 128, "num_attention_heads": 2, "sliding_window": 7}),
+    "moe": ("qwen3_moe", {"head_dim": 16, "norm_topk_prob": True}),
+    "scaled_moe": ("granitemoe", {"hidden_size": 96}),
+    "latent": ("deepseek_v3", _LATENT),
+    "odd_heads": ("llama", {}),
+    "odd_latent": ("deepseek_v3", {}),
+    "capped": ("grok-1", {"head_dim": 16}),
+}
+_PAGES = [[7, 2, 23, 0], [5, 11, 3], [9, 1]]
+# Each step's (sequence, first position, end, outputs): prefill, a mixed step, decode, drafts, and no output.
+SCRIPT = [
+    [(0, 0, 37, 37), (1, 0, 18, 1)],
+    [(0, 37, 38, 1), (1, 18, 31, 2), (2, 0, 5, 0)],
+    [(0, 38, 39, 1), (1, 31, 32, 1), (2, 5, 6, 1)],
+    [(0, 39, 40, 1), (1, 32, 33, 1), (2, 6, 7, 1)],
+    [(0, 40, 43, 3), (2, 7, 8, 1)],
+    [(2, 8, 20, 0)],
+    [(1, 33, 34, 1), (0, 43, 44, 1), (2, 20, 21, 1)],
+]
+REPLAYS = 3
+"""Of the script's four decode steps, which all pad to four rows."""
+
+
+def write(folder, model, dtype=torch.float16, **overrides):
+    family, settings = MODELS[model]
+    return tiny.write_model(folder, family, dtype=dtype, **settings | overrides)
+
+
+def on_ascend(folder, dtype=torch.float16, exe_mode="eager", int8=False, limits=LIMITS, device=CPU, **switches):
+    return _prepare(folder, AscendBackend(Formats(int8, dtype, dtype), limits, device, exe_mode, switches))
+
+
+def on_reference(folder):
+    return _prepare(folder, ReferenceBackend(Formats(False, torch.float32, torch.float32), LIMITS, CPU))
+
+
+def _prepare(folder, backend):
+    source = open_source(folder, None, None, lambda spec: None)
+    with source.progress("Loading weights"):
+        return backend.prepare(Decoder(source.spec, source.weights(backend)).forward)
+
+
+def play(run, script=SCRIPT):
+    """The logits of all the steps, end to end."""
+    logits = []
+    for chunks in script:
+        step = Step()
+        for sequence, start, end, outputs in chunks:
+            step.token_ids += tiny.tokens(64, seed=sequence)[start:end]
+            step.positions += range(start, end)
+            step.table_starts += [len(step.page_tables)] * (end - start)
+            step.page_tables += _PAGES[sequence]
+            step.output_rows += range(len(step.token_ids) - outputs, len(step.token_ids))
+        logits.append(run(step).copy())
+    return np.concatenate(logits)
+
+
+def errors(logits, expected):
+    """Of each row, relative to its size."""
+    assert logits.shape == expected.shape
+    return np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1)
