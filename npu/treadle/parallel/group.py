@@ -43,6 +43,9 @@ class Group:
         return partial
 
     def _run(self, collective: Callable[..., distributed.Work], *arguments: object) -> None:
+        if torch.compiler.is_compiling():  # A graph cannot pause, and takes only a collective that waits.
+            collective(*arguments, group=self._handle)
+            return
         with reaching_others():
             work = collective(*arguments, group=self._handle, async_op=True)
             self._pause()

@@ -83,7 +83,7 @@ class Team:
 
     def _sum(self, partial: Rows, counts: Sequence[Rows], residual: Rows | None) -> Rows:
         group = self._group
-        assert group
+        assert group is not None
 
         def add(partial: Tensor, *others: Tensor) -> Sequence[Tensor]:
             if self._spans:
