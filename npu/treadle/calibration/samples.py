@@ -27,7 +27,8 @@ def sample_text(source: Source, threads: int) -> list[list[int]]:
     with source.progress("Loading weights"):
         run = backend.prepare(Decoder(spec, source.weights(backend)).forward)
 
-    opening = load_tokenizer(source.folder, source.vocab_file).encode("")[:1]
+    tokenizer = load_tokenizer(source.folder, source.vocab_file)
+    opening = [token for token in tokenizer.encode("")[:1] if token < spec.vocabulary]
     sequences = [[*opening, chance.randrange(spec.vocabulary)][:length] for _ in range(SEQUENCES)]
     with progress.bar("Writing text to calibrate on", SEQUENCES * (length - len(sequences[0])), "token") as bar:
         for first in range(0, SEQUENCES, at_once):
