@@ -2,6 +2,7 @@ import json
 import random
 
 import pytest
+import sentencepiece
 import tokenizers
 
 from npu.tests import tiny
@@ -67,6 +68,27 @@ def test_a_character_cut_by_the_limit_is_marked(tokenizer):
 )
 def test_no_part_of_a_stop_string_leaks(tokenizer, answer, stops, text):
     assert "".join(stream(tokenizer, "c", answer, stops)) == text
+
+
+def test_tokens_spell_their_bytes(tokenizer):
+    text = "c" + "".join(map(chr, range(1, 400))) + " a語🙂"
+    assert b"".join(map(tokenizer.token_bytes, tokenizer.encode(text))).lstrip(b" ") == text.encode()
+    assert tokenizer.token_bytes(9999) == b""
+
+
+def test_a_long_text_is_encoded_as_a_short_one(tokenizer):
+    ids = tokenizer.encode("ab é" * 5000)
+    assert (ids[:4], tokenizer.decode(ids)) == (tokenizer.encode("ab é")[:4], "ab é" * 5000)
+
+
+def test_a_sentencepiece_model_spells_its_tokens(tmp_path):
+    with (tmp_path / "model").open("wb") as file:
+        options = {"vocab_size": 264, "byte_fallback": True, "model_type": "bpe", "minloglevel": 2}
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(["ab c"]), model_writer=file, **options)
+    tokenizer = load_tokenizer(tmp_path, tmp_path / "model")
+    ids = tokenizer.encode("ab 語")
+    assert b"".join(map(tokenizer.token_bytes, ids)) == " ab 語".encode()
+    assert [tokenizer.decode([1, *ids, 2], keep) for keep in (False, True)] == ["ab 語", "<s>ab 語</s>"]
 
 
 def template(folder, source, **settings):

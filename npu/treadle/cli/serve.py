@@ -9,7 +9,7 @@ import sys
 from dataclasses import dataclass
 
 from treadle.cli.shared_flags import ModelFlags
-from treadle.server.config import Config
+from treadle.server.config import PARTING_SECONDS, Config
 from treadle_common import command
 from treadle_common.errors import TreadleError, UserError
 from treadle_common.flags import flag
@@ -43,12 +43,12 @@ def run(argv: list[str]) -> None:
     # An empty key is most often a shell variable that was never set, and must not leave the server open.
     if api_key is not None and not (api_key := api_key.strip()):
         raise UserError("the API key is empty; give --api-key or TREADLE_API_KEY a value, or leave both out")
-    runtime = options.model.runtime()
+    runtime = options.model.runtime(grace=options.grace_seconds + 3 * PARTING_SECONDS)
 
     from treadle.server.lifetime import Server, listen  # Only now, since only the first rank serves.
 
     config = Config(
-        names=(options.served_model_name or getattr(runtime.source, "name", options.model.model), options.model.model),
+        names=(options.served_model_name or runtime.source.name, os.fspath(options.model.configured[0])),
         api_key=api_key,
         max_body_bytes=options.max_body_bytes,
         max_queue=options.max_queue,

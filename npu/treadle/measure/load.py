@@ -24,6 +24,11 @@ PERCENTILES = (50, 90, 99)
 # Each is one token, with its space, in the usual vocabularies.
 _WORDS = "time year people way day man thing world life hand part child eye place work week case point water room"
 
+_CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
+    "http": http.client.HTTPConnection,
+    "https": http.client.HTTPSConnection,
+}
+
 _Arrivals = list[tuple[float, bytes]]
 
 
@@ -58,7 +63,7 @@ class Target:
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
         try:
             parts = urllib.parse.urlsplit(url if "://" in url else f"http://{url}")
-            self._kind = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}[parts.scheme]
+            self._kind = _CONNECTIONS[parts.scheme]
             self._host, self._port = parts.hostname or "", parts.port or self._kind.default_port
             if not self._host:
                 raise ValueError("no host")
@@ -150,7 +155,9 @@ class Target:
 
 def _read(arrivals: _Arrivals) -> _Stream:
     """A stream that broke off or ended in an error is a failure, however many tokens came first."""
-    times, usage, is_finished = [], {}, False
+    times: list[float] = []
+    usage: dict[str, int] = {}
+    is_finished = False
     for moment, data in _events(arrivals):
         try:
             event = json.loads(data)

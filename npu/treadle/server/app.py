@@ -6,6 +6,7 @@ import json
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,8 @@ class Api:
         self._prompts, self._worker, self._metrics, self._config = prompts, worker, metrics, config
         self._intake = Intake(prompts, worker.outbox)
         self._queued = 0
+        # A large schema takes seconds to compile, and requests without one must not wait behind it.
+        self._compilers = ThreadPoolExecutor(2, "schema")
         self._special_tokens = {name: text for name, text in special_tokens(folder).items() if isinstance(text, str)}
         self._card = {
             "id": config.names[0],
@@ -79,8 +82,10 @@ class Api:
         arrival = time.monotonic()
         body = await self._body(request, kind)
         with self._places(body.choice_count()):
-            job = Job(await asyncio.to_thread(self._intake.answers, body), body.stream, arrival)
-            prompt_tokens = sum(answer.prompt_tokens for answer in job.answers[:: body.n])
+            threads = self._compilers if body.response_format else None
+            answers = await asyncio.get_running_loop().run_in_executor(threads, self._intake.answers, body)
+            job = Job(answers, body.stream, arrival)
+            prompt_tokens = sum(answer.prompt_tokens for answer in answers[:: body.n])
             self._metrics.prompt_tokens.inc(prompt_tokens)
             request_id, name = request.scope["request_id"], self._config.names[0]
             reply = reply_kind(request_id, name, body, prompt_tokens, self._prompts.tokenizer)

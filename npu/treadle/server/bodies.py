@@ -1,6 +1,7 @@
 """What a request's body may hold. Nothing in it is ignored unless that changes no answer."""
 
 import json
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import pydantic
@@ -193,7 +194,7 @@ B = TypeVar("B", bound=Body)
 def parse(kind: type[B], raw: bytes) -> B:
     try:
         given = json.loads(raw)
-        is_too_deep = nests_deeper(given, config.MAX_NESTING)
+        is_too_deep = len(list(levels(given))) > config.MAX_NESTING
     except RecursionError:
         is_too_deep = True
     except ValueError as error:
@@ -208,13 +209,12 @@ def parse(kind: type[B], raw: bytes) -> B:
         raise ApiError(f"{param or 'the body'}: {first['msg'].removeprefix('Value error, ')}", param) from error
 
 
-def nests_deeper(value: Any, limit: int) -> bool:
+def levels(value: Any) -> Iterator[list[Any]]:
+    """The objects and arrays of a JSON value, outermost first, one depth at a time."""
     level = [value]
-    for _ in range(limit + 1):
-        if not (containers := [each for each in level if isinstance(each, (dict, list))]):
-            return False
+    while containers := [each for each in level if isinstance(each, (dict, list))]:
+        yield containers
         level = [inner for each in containers for inner in (each.values() if isinstance(each, dict) else each)]
-    return True
 
 
 def _is_ids(value: Any) -> bool:

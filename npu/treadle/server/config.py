@@ -5,6 +5,7 @@ from dataclasses import dataclass
 MAX_NESTING = 64
 MAX_SCHEMA_NESTING = 32
 MAX_SCHEMA_BYTES = 64 << 10
+MAX_SCHEMA_KEYS = 4096
 MAX_CHOICES = 128
 MAX_PROMPTS = 256
 MAX_MESSAGES = 4096
@@ -14,6 +15,9 @@ MAX_BIASES = 1024
 MAX_TOP_LOGPROBS = 20
 MAX_LOGPROBS = 2_000_000
 """In one reply, which is held in memory."""
+
+PARTING_SECONDS = 2
+"""After the grace time: for the last errors to be written, and again for the last step to end."""
 
 
 @dataclass(frozen=True, kw_only=True)

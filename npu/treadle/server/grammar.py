@@ -8,10 +8,16 @@ import numpy as np
 
 from treadle.prompts import Prompts
 from treadle.server import config
-from treadle.server.bodies import nests_deeper
+from treadle.server.bodies import levels
 from treadle.server.errors import ApiError
 from treadle.step import Logits
 from treadle_common.errors import UserError
+
+STACK_BYTES = 128 << 20
+"""For any thread that calls llguidance, which follows `$ref` by recursion, at up to 16 kB for each key of a schema.
+
+An overflow would end the process. A stack takes memory only where it is touched.
+"""
 
 # Given free white space, a small model may write nothing else until its tokens run out.
 _LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -33,8 +39,12 @@ class Grammars:
     def compile(self, schema: dict[str, Any]) -> llguidance.LLMatcher:
         if self._tokenizer is None:
             raise _refusal(f"this model cannot follow a schema: {self._obstacle}")
-        if nests_deeper(schema, config.MAX_SCHEMA_NESTING):
+        parts = list(levels(schema))
+        if len(parts) > config.MAX_SCHEMA_NESTING:
             raise _refusal(f"the schema nests more than {config.MAX_SCHEMA_NESTING} levels deep")
+        keys = sum(len(part) for level in parts for part in level if isinstance(part, dict))
+        if keys > config.MAX_SCHEMA_KEYS:
+            raise _refusal(f"the schema has {keys} keys, and the limit is {config.MAX_SCHEMA_KEYS}")
         if len(text := json.dumps(schema, separators=(",", ":"))) > config.MAX_SCHEMA_BYTES:
             raise _refusal(f"the schema has {len(text)} bytes, and the limit is {config.MAX_SCHEMA_BYTES}")
         try:

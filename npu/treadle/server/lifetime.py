@@ -3,22 +3,22 @@
 import asyncio
 import signal
 import socket
+import threading
 from types import FrameType
 from typing import TYPE_CHECKING
 
 import uvicorn
 
 from treadle.server.app import Api
-from treadle.server.config import Config
+from treadle.server.config import PARTING_SECONDS, Config
 from treadle.server.errors import ApiError
+from treadle.server.grammar import STACK_BYTES
 from treadle.server.metrics import Metrics
 from treadle.server.worker import Worker
 from treadle_common.errors import UserError
 
 if TYPE_CHECKING:
     from treadle.runtime import Runtime
-
-_PARTING_SECONDS = 2  # For the last errors to be written, and again for the last step to end.
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -54,6 +54,7 @@ class Server(uvicorn.Server):
         )
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        threading.stack_size(STACK_BYTES)
         self.worker.start()
         await super().startup(sockets)
 
@@ -73,9 +74,9 @@ class Server(uvicorn.Server):
         while not (closing.done() or self.worker.refusal) and loop.time() - start < self._grace:
             await asyncio.wait([closing], timeout=0.1)
         self.worker.fail_all(self.worker.refusal or ApiError("the server is shutting down", status=503))
-        await asyncio.wait([closing], timeout=_PARTING_SECONDS)
+        await asyncio.wait([closing], timeout=PARTING_SECONDS)
         # What is left are clients that neither send nor read.
         for connection in list(self.server_state.connections):
             connection.transport.abort()
         await closing
-        self.worker.stop(_PARTING_SECONDS)
+        self.worker.stop(PARTING_SECONDS)

@@ -14,7 +14,8 @@ from treadle.checkpoint.config import read_json
 from treadle_common.errors import UserError
 from treadle_common.text_files import read_text
 
-_LONG_TEXT = 10_000  # Characters that take some milliseconds.
+# Past this many characters or tokens, the batch calls are worth their threads: they release the GIL to the engine.
+_LONG = 10_000
 
 
 class Tokenizer(abc.ABC):
@@ -107,12 +108,13 @@ class _Json(Tokenizer):
         self._tokenizer.no_padding()
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        if len(text) > _LONG_TEXT:
-            # The batch call starts threads, but it releases the GIL, so the engine can step meanwhile.
+        if len(text) > _LONG:
             return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def decode(self, token_ids: Sequence[int], keep_special: bool = False) -> str:
+        if len(token_ids) > _LONG:
+            return str(self._tokenizer.decode_batch([token_ids], skip_special_tokens=not keep_special)[0])
         return str(self._tokenizer.decode(token_ids, skip_special_tokens=not keep_special))
 
     def token_bytes(self, token_id: int) -> bytes:

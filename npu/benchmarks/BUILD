@@ -1,0 +1,26 @@
+load("@rules_python//python:defs.bzl", "py_binary")
+
+py_binary(
+    name = "gpu_run",
+    srcs = ["gpu_run.py"],
+    data = glob(["shapes/**"]),
+    deps = [
+        "//npu:cli",
+        "//tools:treadle_common",
+    ],
+)
+
+py_binary(
+    name = "drafting",
+    srcs = ["drafting.py"],
+    deps = ["//npu:runtime"],
+)
+
+py_binary(
+    name = "server_share",
+    srcs = ["server_share.py"],
+    deps = [
+        "//npu:cli",
+        "//tools:treadle_common",
+    ],
+)

@@ -1,0 +1,52 @@
+load("@rules_python//python:defs.bzl", "py_library")
+load("//tools/bazel:pytest.bzl", "pytest_test")
+
+py_library(
+    name = "served",
+    testonly = True,
+    srcs = [
+        "conftest.py",
+        "served.py",
+    ],
+    deps = [
+        "//npu:cli",
+        "//npu/tests:tiny",
+    ],
+)
+
+pytest_test(
+    name = "api_test",
+    timeout = "long",
+    srcs = [
+        "test_answers.py",
+        "test_bench.py",
+        "test_refusals.py",
+    ],
+    deps = [
+        ":served",
+        "//npu/tests:real_model",
+    ],
+)
+
+pytest_test(
+    name = "steps_test",
+    timeout = "long",
+    srcs = ["test_steps.py"],
+    deps = [":served"],
+)
+
+pytest_test(
+    name = "soak_test",
+    timeout = "long",
+    srcs = ["test_soak.py"],
+    slow = True,
+    deps = [":served"],
+)
+
+pytest_test(
+    name = "ranks_test",
+    timeout = "long",
+    srcs = ["test_ranks.py"],
+    tags = ["exclusive"],
+    deps = [":served"],
+)
