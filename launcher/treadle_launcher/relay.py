@@ -34,7 +34,8 @@ class _Stream:
     writer: console.LineWriter | None
     log: int | None
     tail: bytes = b""
-    read_at: float = 0.0
+    line_started_at: float | None = None
+    """When the unfinished line that is held back began."""
 
 
 class Relay:
@@ -169,7 +170,9 @@ class Relay:
                 raise
             data = b""
         if data:
-            stream.read_at = self._active_at = time.monotonic()
+            self._active_at = time.monotonic()
+            if b"\n" in data or stream.line_started_at is None:
+                stream.line_started_at = None if data.endswith(b"\n") else self._active_at
         if stream.descriptor == 2:
             stream.tail = (stream.tail + data)[-_TAIL_BYTES:]
         if stream.log is not None:
@@ -191,7 +194,9 @@ class Relay:
     def _show_prompts(self) -> None:
         if self._screens[1].is_terminal or self._screens[2].is_terminal:
             for stream in self._streams.values():
-                if stream.writer and time.monotonic() - stream.read_at >= _PROMPT_SECONDS:
+                started = stream.line_started_at
+                if stream.writer and started is not None and time.monotonic() - started >= _PROMPT_SECONDS:
+                    stream.line_started_at = None
                     with self._console():
                         stream.writer.show_prompt()
 

@@ -60,6 +60,13 @@ def test_the_tokens_are_those_of_plain_decoding(folders, drafter, limits):
     assert llm._engine.load().free_pages == llm._engine.load().pages
 
 
+def test_no_request_is_preempted_for_a_draft(folders):
+    three_pages = 3 * LLM(folders["model"])._runtime.placement.page_bytes
+    llm = LLM(folders["model"], threads=1, next_n=7, kv_cache_bytes=three_pages)
+    llm.generate([tiny.tokens(10), tiny.tokens(15, seed=1)], Sampling(max_new_tokens=5, ignore_eos=True))
+    assert llm._engine.load().preemptions == 0
+
+
 def test_nothing_after_an_accepted_eos_is_returned(folders, tmp_path):
     ids = LLM(folders["model"], threads=1).generate([[5]], Sampling(max_new_tokens=12))[0].token_ids
     tiny.write_model(tmp_path)

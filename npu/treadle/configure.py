@@ -16,13 +16,17 @@ PathLike = str | os.PathLike[str]
 
 
 def configure(
-    model: PathLike | None, recipe: PathLike | None = None, set: Sequence[str] = (), **keywords: Any
+    model: PathLike | None,
+    recipe: PathLike | None = None,
+    set: Sequence[str] = (),
+    to_run: bool = True,
+    **keywords: Any,
 ) -> tuple[PathLike, Settings]:
     """The model, and its settings. A keyword that is None or `auto` was not given."""
     stated: dict[str, Any] = {}
     if recipe is not None or set:
         overrides = [set] if isinstance(set, str) else set
-        stated = _from_recipe(recipe, overrides, str(keywords.get("device", "auto")))
+        stated = _from_recipe(recipe, overrides, str(keywords.get("device", "auto")), to_run)
     stated |= {name: value for name, value in keywords.items() if value not in (None, "auto")}
     named = stated.pop("model", None)
     if (model := named if model is None else model) is None:
@@ -39,11 +43,12 @@ def report_unused(settings: Settings) -> None:
         logging.getLogger("treadle").warning("not acted on here: %s", ", ".join(settings.unused))
 
 
-def _from_recipe(path: PathLike | None, overrides: Sequence[str], device: str) -> dict[str, Any]:
+def _from_recipe(path: PathLike | None, overrides: Sequence[str], device: str, to_run: bool) -> dict[str, Any]:
     from treadle.recipe import load_recipe  # Most runs have no recipe, and need not wait for YAML.
 
     recipe = load_recipe(path, overrides)
-    recipe.require_runnable()
+    if to_run:
+        recipe.require_runnable()
     sampling = {name: getattr(recipe, name) for name in ("max_new_tokens", "temperature", "top_p", "top_k", "seed")}
     stated = {
         "model": recipe.model_path,

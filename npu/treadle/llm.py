@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import logging
 import threading
 from collections.abc import Generator, Iterable, Mapping, Sequence
 
@@ -122,18 +121,9 @@ class LLM:
             raise UserError(f"sampling must be a Sampling, or a list of one for each of the {len(prompts)} prompts")
         names = [f"prompt {index + 1}" for index in range(len(prompts))] if len(prompts) > 1 else ["the prompt"]
         return [
-            (self._prompts.token_ids(self._capped(prompt, name), name, room=1), each)
+            (self._prompts.token_ids(self._prompts.cut(prompt, self._runtime.settings.prompt_cap), name, room=1), each)
             for prompt, name, each in zip(prompts, names, samplings, strict=False)
         ]
-
-    def _capped(self, prompt: Prompt, name: str) -> Prompt:
-        if not (cap := self._runtime.settings.prompt_cap) or not isinstance(prompt, Sequence) or not prompt:
-            return prompt
-        token_ids = self._prompts.encode(prompt, name) if isinstance(prompt, str) else prompt
-        if len(token_ids) > cap:
-            message = "%s has %d tokens, and is cut to its first %d by the recipe's data_config.input_truncated_len"
-            logging.getLogger("treadle").warning(message, name, len(token_ids), cap)
-        return token_ids[:cap]
 
     def _run(self, job: Job) -> Generator[list[Piece], None, None]:
         """Each step's pieces."""

@@ -1,6 +1,7 @@
 """From what a user gives, which is text, token ids or a conversation, to token ids that the model can run."""
 
 import functools
+import logging
 import operator
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -40,6 +41,18 @@ class Prompts:
             )
         self.check_ids(token_ids, name)
         return token_ids
+
+    def cut(self, prompt: Prompt, cap: int | None, keep_end: bool = False) -> Prompt:
+        """A recipe's limit on a prompt. With `keep_end` the middle goes, so that a chat still asks for an answer."""
+        if not cap or not isinstance(prompt, Sequence) or not prompt:
+            return prompt
+        if isinstance(prompt, str):
+            prompt = self.tokenizer.encode(prompt[: (cap + 2) * self._longest_token])
+        if len(prompt) <= cap:
+            return prompt
+        logging.getLogger("treadle").warning("a prompt is cut to %d tokens, the recipe's input_truncated_len", cap)
+        tail = cap // 2 * keep_end
+        return [*prompt[: cap - tail], *prompt[len(prompt) - tail :]]
 
     def check_ids(self, token_ids: Sequence[int], name: str) -> None:
         if outside := [token_id for token_id in token_ids if not 0 <= token_id < self.vocabulary]:

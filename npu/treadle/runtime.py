@@ -92,6 +92,9 @@ class Runtime:
             random_weights=settings.random_weights,
         )
         self.settings = settings = choose_drafter(source.settle(settings), source)
+        if settings.micro_batches and settings.plan.world_size == 1:
+            unused = [*settings.unused, "micro_batch_mode"]
+            self.settings = settings = dataclasses.replace(settings, micro_batches=False, unused=unused)
         self._draft: Source | None = open_draft_model(settings, source)
         spec = source.spec if settings.drafter == "mtp" else dataclasses.replace(source.spec, predictor=None)
         self._spec = shard(spec, settings.plan, seat.rank, formats_for(settings, source.dtype).int8)
@@ -124,7 +127,7 @@ class Runtime:
         """The `model`, once for each micro-batch, and the `draft` model or layer if there is one."""
         with self.source.progress("Loading weights", show):
             decoder = Decoder(self._spec, self.source.weights(backend), teams)
-        lanes = range(2 if self.settings.micro_batches and self.settings.plan.world_size > 1 else 1)
+        lanes = range(2 if self.settings.micro_batches else 1)
         if self.settings.drafter == "mtp":
             prediction = Prediction(decoder, backend)
             programs = {"model": [prediction.model() for _ in lanes], "draft": [prediction.layer()]}

@@ -91,7 +91,13 @@ def open_source(
     random_weights: bool = False,
 ) -> Source:
     """`vet` may refuse a hub model before its weights are downloaded. Of an engine, only `rank`'s file is opened."""
-    folder = locate(model, revision, lambda folder: vet(_describe(folder)[0]), needs_tokenizer=vocab_file is None)
+    folder = locate(
+        model,
+        revision,
+        lambda folder: vet(_describe(folder)[0]),
+        needs_tokenizer=vocab_file is None,
+        needs_weights=not random_weights,
+    )
     manifest = None if random_weights else read_manifest(folder)
     spec, block = _describe(folder)
     if manifest and manifest.engine and rank >= manifest.engine.plan.world_size:

@@ -14,6 +14,7 @@ import pytest
 from npu.tests import tiny
 from treadle import LLM, Sampling, UserError
 from treadle.cli import generate
+from treadle.cli.shared_flags import ModelFlags
 from treadle.configure import configure
 
 MPIRUN = os.path.abspath(os.environ["MPIRUN"]) if "MPIRUN" in os.environ else shutil.which("mpirun")
@@ -58,7 +59,7 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
-JSON = ("--prompt-file", "prompts.jsonl", "--json")
+JSON = ("--prompt-jsonl", "prompts.jsonl", "--json")
 
 
 def test_it_starts_its_own_ranks_and_only_the_first_prints(folder, expected):
@@ -90,6 +91,25 @@ def test_with_the_variables_of_srun(folder, expected):
     tasks = [start(folder, *JSON, **job, SLURM_PROCID=rank, SLURM_LOCALID=rank) for rank in "01"]
     assert answers(tasks[0])[0] == expected
     assert answers(tasks[1]) == ([], "")
+
+
+def test_a_mistake_in_the_first_ranks_input_ends_the_others(folder):
+    job = {"SLURM_STEP_ID": "0", "SLURM_NTASKS": "2", "SLURM_NNODES": "1", "MASTER_PORT": free_port()}
+    tasks = [start(folder, "--prompt-file=missing", **job, SLURM_PROCID=rank) for rank in "01"]
+    assert [(task.communicate(timeout=300)[0], task.returncode) for task in tasks] == [("", 2), ("", 0)]
+
+
+def test_a_pipe_that_the_ranks_cannot_read_is_named(folder):
+    assert "cannot read /dev/fd/63, a pipe" in start(folder, "--prompt-file", "/dev/fd/63").communicate()[1]
+
+
+def test_only_generate_cuts_prompts(folder, caplog):
+    flags = ModelFlags(model=str(folder / "model"), set=("data_config.input_truncated_len=6",))
+    llm = flags.load()
+    assert llm.generate("abcdefgh", Sampling(max_new_tokens=1))[0].prompt_tokens == 8
+    assert "not acted on here: input_truncated_len" in caplog.text
+    assert llm._runtime.prompts.cut(list(range(9)), 5, keep_end=True) == [0, 1, 2, 7, 8]
+    assert LLM(flags.model, set=flags.set).generate("a" * 10**7, Sampling(max_new_tokens=1))[0].prompt_tokens == 6
 
 
 def test_a_killed_rank_ends_the_job_and_is_named(folder):
@@ -133,7 +153,7 @@ def test_what_can_only_be_planned_is_refused_by_name(folder, key):
 def test_a_bad_line_of_a_jsonl_file_is_named(folder, tmp_path, line):
     (tmp_path / "p.JSONL").write_text(f'"fine"\n\n{line}\n')
     with pytest.raises(UserError, match=r"p\.JSONL, line 3"):
-        generate.run(["--model", str(folder / "model"), "--prompt-file", str(tmp_path / "p.JSONL")])
+        generate.run(["--model", str(folder / "model"), "--prompt-jsonl", str(tmp_path / "p.JSONL")])
 
 
 def test_random_weights_need_only_a_config(folder, tmp_path):

@@ -11,7 +11,9 @@ from treadle.checkpoint.config import SMALL_FILES
 from treadle_common.errors import TreadleError, UserError
 
 
-def download(name: str, revision: str | None, vet: Callable[[Path], object], needs_tokenizer: bool) -> Path:
+def download(
+    name: str, revision: str | None, vet: Callable[[Path], object], needs_tokenizer: bool, needs_weights: bool
+) -> Path:
     hub = huggingface_hub.HfApi()
     try:
         files = [file.rfilename for file in hub.model_info(name, revision=revision).siblings or []]
@@ -24,7 +26,7 @@ def download(name: str, revision: str | None, vet: Callable[[Path], object], nee
         vet(folder)
         if needs_tokenizer and "tokenizer.json" not in files:
             raise UserError(f"{name} has no tokenizer.json; name a SentencePiece model with --vocab-file")
-        for file in tensors.shard_names(folder):
+        for file in tensors.shard_names(folder) * needs_weights:
             hub.hf_hub_download(name, file, revision=folder.name)
     except TreadleError:
         raise

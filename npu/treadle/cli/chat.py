@@ -25,7 +25,8 @@ Messages = list[dict[str, str]]
 class Options:
     """Answers each line of standard input, and remembers the conversation.
 
-    /clear starts a new conversation, and /exit or Ctrl-D ends. At a terminal, Ctrl-C cuts an answer short.
+    /clear starts a new conversation, and /exit or Ctrl-D ends.
+    At a terminal, on one rank, Ctrl-C cuts an answer short.
     """
 
     system: str | None = flag("The system message.", default=None)
@@ -36,7 +37,7 @@ class Options:
 def run(argv: list[str]) -> None:
     options = command.parse(Options, argv, "treadle chat --model NAME_OR_FOLDER [flags]")
     sampling = options.sampling.over(options.model.configured[1].sampling)
-    llm = options.model.load()
+    llm = options.model.load(uses=["sampling", "chat"])
     opening = [] if options.system is None else [{"role": "system", "content": options.system}]
     llm.chat_prompt([*opening, {"role": "user", "content": "Hello"}])  # A model that cannot chat says so now.
     turns: Messages = []
@@ -85,7 +86,7 @@ def _answer(llm: "LLM", prompt: list[int], sampling: Sampling) -> str:
                 print(piece.text, end="", flush=True)
                 texts.append(piece.text)
     except KeyboardInterrupt:
-        if not sys.stdin.isatty():
+        if not sys.stdin.isatty() or llm._runtime.crew:  # The launcher is stopping the ranks.
             raise
     print(flush=True)
     return "".join(texts)

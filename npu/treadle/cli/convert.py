@@ -29,7 +29,13 @@ def run(argv: list[str]) -> None:
     from treadle import export, source  # They import torch, which --help should not wait for.
 
     model, settings = configure(
-        options.model, options.recipe, options.set, quant=options.quant, dtype=options.dtype, threads=options.threads
+        options.model,
+        options.recipe,
+        options.set,
+        to_run=False,
+        quant=options.quant,
+        dtype=options.dtype,
+        threads=options.threads,
     )
     export.convert(source.open_source(model, options.revision, options.vocab_file), options.output_dir, settings)
     print(options.output_dir)

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import logging
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable
@@ -14,37 +15,41 @@ from treadle_common import host
 from treadle_common.errors import TreadleError, UserError
 
 if TYPE_CHECKING:
+    from treadle.crew import Crew
     from treadle.runtime import Runtime
 
 _LEAST_RANK_BYTES = 200_000_000  # What importing torch takes.
 _STOP_SECONDS = 5
+# Rank 0 does get standard input, unless this process has had to read it.
+_PIPE = re.compile(r"(?<=[\0=])/(?:dev|proc/self)/fd/\d+|(?:recipe|flagfile)[\0=]/dev/stdin")
 
 
-def become_leader(world_size: int, load: Callable[[], "Runtime"], grace: float) -> None:
+def lead(world_size: int, load: Callable[[], "Runtime"], grace: float) -> "Runtime":
     """Returns in rank 0 alone. A process on its own starts the ranks, and any other rank loads and follows.
 
     `grace` is how long rank 0 may go on working after SIGTERM.
     """
-    if world_size == 1:
-        return
-    if (membership := find_membership()) is None:
-        _start(world_size, grace)
-    if membership.rank:
-        _follow(load)
+    if world_size > 1:
+        if (membership := find_membership()) is None:
+            _start(world_size, grace)
+        if membership.rank:
+            _follow(load)
+    runtime = load()
+    if runtime.crew:
+        atexit.register(_dismiss, runtime.crew)
+    return runtime
 
 
-def dismiss_at_exit(runtime: "Runtime") -> None:
-    def dismiss() -> None:
-        with contextlib.suppress(TreadleError):
-            crew.tell("exit")
-
-    if crew := runtime.crew:
-        atexit.register(dismiss)
+def _dismiss(crew: "Crew") -> None:
+    with contextlib.suppress(TreadleError):
+        crew.tell("exit")
 
 
 def _start(world_size: int, grace: float) -> NoReturn:
     import treadle_launcher  # One rank needs none of it.
 
+    if pipe := _PIPE.search("\0".join(sys.argv)):
+        raise UserError(f"the ranks cannot read {pipe[0].rpartition(chr(0))[2]}, a pipe of this process; use a file")
     if world_size * _LEAST_RANK_BYTES > host.available_memory():
         raise UserError(
             f"this machine has too little memory for {world_size} ranks; "

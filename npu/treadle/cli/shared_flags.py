@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,13 @@ from treadle_common.flags import flag
 if TYPE_CHECKING:
     from treadle.llm import LLM
     from treadle.runtime import Runtime
+
+RECIPE_REQUEST_KEYS = {
+    "prompt_cap": "input_truncated_len",
+    "sampling": "max_new_tokens and the sampling keys",
+    "chat": "tokenizer_mode",
+}
+"""The settings that shape requests, with their names in a recipe. Not every command has a use for them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,26 +71,42 @@ class ModelFlags(SourceFlags):
         flags = {name: getattr(self, name) for name in ModelFlags.__dataclass_fields__}
         return configure(**{name: flags[name] for name in flags.keys() - {"revision", "vocab_file"}})
 
-    def lead(self, grace: float = 0) -> None:
-        """With several ranks, returns only in rank 0. Call it before reading input that can be read only once."""
-        ranks.become_leader(self.configured[1].plan.world_size, self._open, grace)
+    def lead(self, uses: Sequence[str] = ()) -> None:
+        """With several ranks, loads the model and returns only in rank 0. Call it before reading any input."""
+        if self.configured[1].plan.world_size > 1:
+            self.runtime(uses=uses)
 
-    def runtime(self, grace: float = 0) -> "Runtime":
-        self.lead(grace)
-        ranks.dismiss_at_exit(runtime := self._open())
-        return runtime
+    def runtime(self, grace: float = 0, uses: Sequence[str] = ()) -> "Runtime":
+        """`uses` names those of RECIPE_REQUEST_KEYS on which the command acts. See `ranks.lead` for `grace`."""
+        if not self._opened:
+            model, settings = self.configured
+            plain = Settings()
+            idle = [
+                key
+                for name, key in RECIPE_REQUEST_KEYS.items()
+                if name not in uses and getattr(settings, name) != getattr(plain, name)
+            ]
+            # A command that cuts prompts does so itself.
+            settings = dataclasses.replace(settings, prompt_cap=None, unused=[*settings.unused, *idle])
 
-    def load(self) -> "LLM":
-        runtime = self.runtime()
+            def load() -> "Runtime":
+                from treadle.runtime import Runtime  # A process that only starts ranks need not wait for torch.
+
+                return Runtime(model, settings, self.revision, self.vocab_file)
+
+            self._opened.append(ranks.lead(settings.plan.world_size, load, grace))
+        return self._opened[0]
+
+    def load(self, uses: Sequence[str] = ()) -> "LLM":
+        runtime = self.runtime(uses=uses)
 
         from treadle.llm import LLM
 
         return LLM._leading(runtime)
 
-    def _open(self) -> "Runtime":
-        from treadle.runtime import Runtime  # Imports torch, which a process that only starts ranks need not wait for.
-
-        return Runtime(*self.configured, self.revision, self.vocab_file)
+    @functools.cached_property
+    def _opened(self) -> list["Runtime"]:
+        return []
 
 
 def _unless_recipe(text: str, default: object, **bounds: Any) -> Any:

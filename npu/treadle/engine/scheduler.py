@@ -45,6 +45,8 @@ class Scheduler:
         """The requests to run next, each with how many tokens it runs from `computed` on, drafts included."""
         chunks: list[tuple[Request, int]] = []
         budget = self._limits.tokens
+        if self.pool.available < len(self._running):
+            self._take_back_draft_pages()
         while budget and (len(chunks) < len(self._running) or self._admit()):
             request = self._running[len(chunks)]
             if not self._grow(request):
@@ -73,6 +75,16 @@ class Scheduler:
         while len(request.pages) * PAGE_SIZE < end and self.pool.available:
             request.pages.append(self.pool.allocate())
         return max(min(end, len(request.pages) * PAGE_SIZE) - length, 0)
+
+    def _take_back_draft_pages(self) -> None:
+        """If the running requests' own tokens need them."""
+        lacking = [pages_for(len(request.token_ids)) - len(request.pages) for request in self._running]
+        if sum(max(count, 0) for count in lacking) <= self.pool.available:
+            return
+        for request, count in zip(self._running, lacking, strict=True):
+            if count < 0:
+                spare, request.pages[count:], request.drafts = request.pages[count:], [], []
+                self.pool.release(spare)
 
     def _admit(self) -> bool:
         if not self._waiting or len(self._running) == self._limits.sequences:
