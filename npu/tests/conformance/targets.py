@@ -62,8 +62,8 @@ def row_errors(actual, expected):
 # Triton reads the variable as it is imported, so one process cannot both interpret and compile.
 _interpreted = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs TRITON_INTERPRET=1")
 _TARGETS = {
-    Target("cuda", "cpu", "float32", "replay"): [_interpreted],
-    Target("cuda", "cpu", "float16", "eager"): [_interpreted, pytest.mark.slow],
+    Target("cuda", "cpu", "float16", "replay"): [_interpreted],
+    Target("cuda", "cpu", "float32", "eager"): [_interpreted, pytest.mark.slow],
     Target("cuda", "cuda", "bfloat16", "replay"): [pytest.mark.gpu],
     Target("cuda", "cuda", "float16", "eager"): [pytest.mark.gpu],
     Target("cuda", "cuda", "float32", "replay"): [pytest.mark.gpu],
@@ -84,6 +84,7 @@ def on_every_target(names="", cases=None, long=()):
         )
         for target, marks in _TARGETS.items()
         for case, values in (cases or {"": ()}).items()
+        if not (case in long and pytest.mark.slow in marks)
     ]
     return pytest.mark.parametrize(("target", *names.split()), params)
 

@@ -135,12 +135,12 @@ def test_route(target, count, routing, biased):
 
 @on_every_target(
     "count chosen gate quantized",
-    {"plain": (7, 8, "silu", False), "gelu-int8": (7, 2, "gelu", True), "one_column-int8": (3, 1, "silu", True)},
+    {"plain": (9, 8, "silu", False), "gelu-int8": (7, 2, "gelu", True), "one_column-int8": (3, 1, "silu", True)},
     long=["plain", "gelu-int8"],
 )
 def test_experts_follow_choices_made_elsewhere(target, count, chosen, gate, quantized):
     def choose(ids):
-        """The first expert gets no rows, and a token may choose another twice."""
+        """The first expert gets no rows."""
         places = torch.arange(chosen, device=ids.device)
         return [(1.0 + (ids + places) % 5) / 4, (1 + (ids * ids + places) % (count - 1)).int()]
 

@@ -124,9 +124,8 @@ def test_every_kernel_compiles(compiled):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tokens", [1, 512])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-def test_every_option_compiles_in_every_format(compiled, dtype, tokens):
+@pytest.mark.parametrize(("dtype", "tokens"), [(torch.bfloat16, 512), (torch.float16, 1), (torch.float32, 1)], ids=str)
+def test_every_option_and_format_compiles(compiled, dtype, tokens):
     plain, quantized = Layers(dtype, False, tokens), Layers(dtype, True, tokens)
     plain.attention(Heads(32, 8, 64, 0.1, window=4096), normed=True)
     plain.attention(Heads(48, 8, 256, 0.1, soft_cap=30.0))

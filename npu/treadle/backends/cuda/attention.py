@@ -28,9 +28,10 @@ def attend(
     tokens, runs, group = len(queries), len(batch.run_bounds) - 1, heads.queries // heads.kv
     rotary = 0 if ends is None else cache.shape[2] - heads.dim
     block_dim = max(triton.next_power_of_2(heads.dim), _LEAST_TILE)
-    block_keys = min(max(_TILE_BYTES // (block_dim * queries.element_size()), _LEAST_TILE), 64)
-    is_decode = batch.longest_run == 1
-    block_rows = _LEAST_TILE if is_decode else block_keys
+    # An exact float32 product has no tensor cores to run on, and a large one would not fit in registers.
+    is_decode, is_wide = batch.longest_run == 1, queries.dtype == torch.float32
+    block_keys = min(max(_TILE_BYTES // (block_dim * queries.element_size()), _LEAST_TILE), 32 if is_wide else 64)
+    block_rows = _LEAST_TILE if is_decode or is_wide else block_keys
     tiles = triton.cdiv(batch.longest_run * group, block_rows)
     # A small batch would leave most processors idle, so each context is cut into parts.
     splits = min(triton.cdiv(2 * processors, tiles * runs * heads.kv), _MOST_SPLITS) if is_decode else 1
@@ -64,7 +65,7 @@ def attend(
         BLOCK_DIM=block_dim,
         BLOCK_ROTARY=max(triton.next_power_of_2(rotary), _LEAST_TILE),
         num_warps=4,
-        num_stages=1 if queries.dtype == torch.float32 else 2,
+        num_stages=1 if is_wide else 2,
     )
     if parts is not None:
         grid = (tokens * heads.queries,)

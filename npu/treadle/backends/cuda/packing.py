@@ -38,6 +38,7 @@ def pack(layout: Layout, stack: Iterable[Sequence[Projection]], formats: Formats
             if isinstance(projection.weight, Tensor) and not is_int8:
                 weight.copy_(projection.weight)
                 continue
+            assert isinstance(projection.weight, Tensor | int8.Int8Weight)
             for some, part in _quantized(projection.weight, device):
                 weight[some].copy_(part.values.flatten(1))
                 tensors["scales"][index, :, rows][:, some].copy_(part.scales.T)
