@@ -7,9 +7,11 @@ import sys
 import numpy as np
 import pytest
 
+from treadle.engine.drafting import Drafter
 from treadle.engine.engine import Engine
 from treadle.engine.request import Request
 from treadle.step import PAGE_SIZE, Limits
+from treadle_common.errors import TreadleError
 
 
 def checksum(token_ids):
@@ -52,10 +54,41 @@ class Continuation(Request):
         return all(token == checksum(self.prompt + self.answer[:i]) for i, token in enumerate(self.answer))
 
 
-def start(*requests, **limits):
+class Scoring(Request):
+    """Wants every position's logits, and may fail on them."""
+
+    def __init__(self, prompt, fails):
+        super().__init__(prompt, wanted=0)
+        self.new_tokens, self.answer, self.fails = 0 if fails else len(prompt), [], fails
+
+    def receive(self, logits):
+        if self.fails:
+            raise TreadleError("not finite")
+        self.answer += logits[:, 0].tolist()
+
+    def is_right(self):
+        return all(token == checksum(self.token_ids[: i + 1]) for i, token in enumerate(self.answer))
+
+
+class Guesser(Drafter):
+    """Right three times in four."""
+
+    def draft(self, batch):
+        for request, _, room in batch:
+            for _ in range(room):
+                right = checksum(request.token_ids + request.drafts)
+                request.drafts.append(right + (right % 4 == 0))
+
+
+def start(*requests, replicas=1, next_n=0, **limits):
     limits = Limits(**{"tokens": 64, "sequences": 8, "context": 128, "pages": 64} | limits)
-    model = Model(limits)
-    engine = Engine(model, limits)
+    model, *_ = models = [Model(limits) for _ in range(replicas)]
+
+    def run(step):
+        parts = zip(models, step.by_replica(), strict=True)
+        return np.concatenate([each(part).reshape(-1, 1).astype(int) for each, part in parts])
+
+    engine = Engine(run, limits, replicas, Guesser(next_n) if next_n else None)
     for request in requests:
         engine.add(request)
     return engine, model
@@ -68,15 +101,23 @@ def finish(engine):
     pytest.fail("the engine makes no progress")
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(40))
 def test_any_mix_of_arrivals_and_cancellations(seed):
     rng = random.Random(seed)
-    engine, _ = start(tokens=rng.choice([1, 7, 16, 50]), sequences=rng.choice([1, 3, 9]), pages=rng.choice([8, 11, 30]))
+    choices = {
+        "tokens": [1, 7, 16, 50],
+        "sequences": [1, 3, 9],
+        "pages": [8, 11, 30],
+        "replicas": [1, 3],
+        "next_n": [0, 5],
+    }
+    engine, _ = start(**{name: rng.choice(values) for name, values in choices.items()})
     stems = [rng.choices(range(3), k=80) for _ in range(2)]
     requests, cancelled = [], set()
     for _ in range(30):
         prompt = rng.choice(stems)[: rng.randint(1, 80)] + rng.choices(range(3), k=rng.choice([0, 0, 8]))
-        requests.append(Continuation(prompt, rng.randint(1, 40)))
+        is_scoring = rng.random() < 0.2
+        requests.append(Scoring(prompt, rng.random() < 0.3) if is_scoring else Continuation(prompt, rng.randint(1, 40)))
         engine.add(requests[-1])
         for _ in range(rng.randint(0, 12)):
             engine.step()
@@ -112,7 +153,7 @@ def ctrl_c():
 
 @pytest.mark.parametrize("interrupt", [False, True], ids=["cancel", "ctrl-c"])
 def test_a_step_may_be_struck_at_any_line(interrupt):
-    for line in range(300):
+    for line in range(400):
         victim, *others = requests = [Continuation([seed] * 16, 4) for seed in range(3)]
         engine, _ = start(*requests)
         step_with(engine, line, ctrl_c if interrupt else lambda e=engine, v=victim: e.cancel([v]))
