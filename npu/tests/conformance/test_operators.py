@@ -193,8 +193,9 @@ def test_attention_never_meets_what_a_page_held_before(target):
     def poison(table):
         return table.index_fill(0, torch.tensor([LIMITS.tokens - 1]), torch.nan)
 
-    stale = dataclasses.replace(step_of((C, range(32))), token_ids=[LIMITS.tokens - 1] * 32)
-    steps = [step_of((B, range(30)), (C, range(5))), step_of((C, range(5, 6))), step_of((C, range(6, 18)))]
+    # Page 0 too, since that is where a masked or padded entry of a table tends to point.
+    stale = dataclasses.replace(step_of(([0, *C], range(48))), token_ids=[LIMITS.tokens - 1] * 48)
+    steps = [step_of((C, range(5)), (A, range(28))), step_of((C, range(5, 6))), step_of((C, range(6, 18)))]
     target.check(attention(Heads(2, 1, 64, 0.125), edit=poison), steps, unchecked=[stale])
 
 
