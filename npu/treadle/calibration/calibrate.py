@@ -13,6 +13,7 @@ from torch import Tensor
 
 from treadle import progress
 from treadle.backends.cpu.library import Kernels
+from treadle.backends.cpu.memory import reserve
 from treadle.backends.interface import Choices, Formats, Heads, LatentHeads, Layout, Matrix, Projection
 from treadle.backends.reference import ReferenceBackend
 from treadle.calibration import gptq
@@ -49,13 +50,13 @@ def fit_model(source: Source, sequences: Sequence[Sequence[int]], kernels: Kerne
     fitted: dict[Linear, int4.Int4Weight] = {}
 
     def keep(part: Linear | Part, weight: int4.Int4Weight) -> None:
-        if isinstance(part, Linear):
-            fitted[part] = weight
-        else:
-            if part.linear not in fitted:
-                fitted[part.linear] = _room_for(part.linear)
-            room = fitted[part.linear][part.rows if part.expert is None else (part.expert, part.rows)]
-            room.values[:], room.scales[:], room.units[:] = weight.values, weight.scales, weight.units
+        linear = part if isinstance(part, Linear) else part.linear
+        if linear not in fitted:
+            fitted[linear] = _room_for(linear)
+        room = fitted[linear]
+        if isinstance(part, Part):
+            room = room[part.rows if part.expert is None else (part.expert, part.rows)]
+        room.values[:], room.scales[:], room.units[:] = weight.values, weight.scales, weight.units
         bar.update(math.prod(part.shape))
 
     backend = _FittingBackend(Limits(len(step.token_ids), len(sequences), length, len(step.page_tables)), kernels, keep)
@@ -138,8 +139,13 @@ class _FittingBackend(ReferenceBackend):
 
 
 def _room_for(linear: Linear) -> int4.Int4Weight:
-    *rows, width = linear.shape
-    groups = -(-width // int8.GROUP)
-    values = torch.zeros(*rows, groups, int4.HALF, dtype=torch.uint8, device="cpu")
-    scales = torch.zeros(*rows, groups, 2, dtype=torch.int8, device="cpu")
-    return int4.Int4Weight(values, scales, torch.zeros(rows, dtype=torch.float32, device="cpu"), int8.SIGNS)
+    """Off the heap, where it would pin the large blocks that activations leave free round it."""
+    rows, groups = linear.shape[:-1], -(-linear.shape[-1] // int8.GROUP)
+    sizes = [math.prod(rows) * each for each in (4, groups * 2, groups * int4.HALF)]
+    units, scales, values = reserve((sum(sizes),), torch.uint8).split(sizes)
+    return int4.Int4Weight(
+        values.view(*rows, groups, int4.HALF),
+        scales.view(torch.int8).view(*rows, groups, 2),
+        units.view(torch.float32).view(rows),
+        int8.SIGNS,
+    )
