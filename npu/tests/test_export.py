@@ -131,7 +131,7 @@ def flip_a_bit(data):
         ("weights.safetensors", lambda data: data[:-1], "weights.safetensors is truncated"),
         ("weights.safetensors", None, "weights.safetensors is missing"),
         ("config.json", lambda data: data.replace(b"512", b"513"), "config.json is missing, damaged or edited"),
-        ("treadle.json", lambda data: data.replace(b'"version": 1', b'"version": 2'), "version 2 .* reads up to 1"),
+        ("treadle.json", lambda data: data.replace(b'"version": 1', b'"version": 9'), "version 9 .* reads up to"),
         ("treadle.json", lambda data: data[:50], "treadle.json is not valid JSON"),
         ("treadle.json", None, "unfinished"),
     ],
