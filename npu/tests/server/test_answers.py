@@ -56,6 +56,20 @@ def test_what_benchmark_clients_send(server):
     assert done == "[DONE]"
 
 
+def test_a_completion_takes_either_name_for_its_length(server):
+    (choice,) = server.choices(prompt="a", max_tokens=9999, max_completion_tokens=3, ignore_eos=True)
+    assert len(choice["token_ids"]) == 3
+
+
+def test_fields_that_ask_for_nothing_change_no_chat(server):
+    plain = {"messages": HELLO, "max_tokens": 3, "seed": 1}
+    idle = {"add_generation_prompt": True, "continue_final_message": False, "chat_template_kwargs": {}}
+    idle["messages"] = [HELLO[0] | {"type": "text"}]
+    assert server.ask(CHAT, plain | idle)[1]["choices"] == server.ask(CHAT, plain)[1]["choices"]
+    assert server.ask("/tokenize", {"messages": HELLO, "add_generation_prompt": True})[0] == 200
+    assert server.ask(CHAT, plain | {"add_generation_prompt": False})[0] == 400
+
+
 def test_each_prompt_gets_n_choices_whatever_its_place(server):
     ask = {"n": 3, "seed": 1, "max_tokens": 8, "ignore_eos": True}
     _, reply = server.ask(COMPLETIONS, ask | {"prompt": ["one", "three"], "return_token_ids": True})
@@ -132,6 +146,13 @@ class Pet(pydantic.BaseModel):
 def test_a_random_model_is_held_to_a_schema(server, sampling):
     reply = server.client.chat.completions.parse(model="tiny", messages=HELLO, response_format=Pet, n=8, **sampling)
     assert [(type(choice.message.parsed), choice.finish_reason) for choice in reply.choices] == [(Pet, "stop")] * 8
+
+
+@pytest.mark.filterwarnings("ignore:Pydantic serializer")  # The openai package's own, for its parsed messages.
+def test_a_parsed_reply_can_go_back_into_the_conversation(server):
+    chat = server.client.chat.completions
+    message = chat.parse(model="tiny", messages=HELLO, response_format=Pet, seed=1).choices[0].message
+    assert chat.create(model="tiny", messages=[*HELLO, message, *HELLO], max_tokens=1).usage.completion_tokens == 1
 
 
 def forced(server, text, **options):

@@ -63,7 +63,8 @@ class ResponseFormat(_Object):
 
 
 class Message(_Object):
-    harmless = {"tool_calls": ([],), "annotations": _ANY}
+    # The openai package adds `parsed` to a reply that it has parsed, and sends it back with the conversation.
+    harmless = {"tool_calls": ([],), "annotations": _ANY, "parsed": _ANY, "type": ("text",)}
     role: Literal["system", "developer", "user", "assistant"]
     content: str
     name: str | None = None
@@ -101,6 +102,7 @@ class Generate(Body):
         "store": (False,),
     }
     max_tokens: _Count | None = None
+    max_completion_tokens: _Count | None = None
     n: int = Field(1, ge=1, le=config.MAX_CHOICES)
     temperature: float = Field(1.0, ge=0, le=100)
     top_p: float = Field(1.0, ge=0, le=1)
@@ -135,6 +137,9 @@ class Generate(Body):
             raise ValueError("its keys must be token ids")
         return {int(key): bias for key, bias in biases.items()}
 
+    def asked_tokens(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
     def choice_count(self) -> int:
         return self.n
 
@@ -164,6 +169,9 @@ class Completion(Generate):
 
 class Chat(Generate):
     harmless = Generate.harmless | {
+        "add_generation_prompt": (True,),
+        "chat_template_kwargs": ({},),
+        "continue_final_message": (False,),
         "echo": (False,),
         "function_call": ("none", "auto"),
         "functions": ([],),
@@ -173,12 +181,12 @@ class Chat(Generate):
         "tools": ([],),
     }
     messages: _Messages
-    max_completion_tokens: _Count | None = None
     logprobs: bool = False
     top_logprobs: _TopCount = 0
 
 
 class Tokenize(Body):
+    harmless = {"add_generation_prompt": (True,)}
     prompt: str | None = None
     messages: _Messages | None = None
     add_special_tokens: bool = True

@@ -28,16 +28,15 @@ class Intake:
 
     def answers(self, body: Completion | Chat) -> list[Answer]:
         """`n` for each prompt, in the order of their indices."""
-        prompts = self._prompts
+        prompts, asked = self._prompts, body.asked_tokens()
         if isinstance(body, Chat):
             if body.top_logprobs and not body.logprobs:
                 raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
-            asked = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
             default, top = prompts.context, body.top_logprobs if body.logprobs else None
             conversation = prompts.chat([message.for_template() for message in body.messages])
             given = [_Given(self._fitted(conversation, "the conversation", "messages", asked), None)]
         else:
-            asked, default, top = body.max_tokens, _COMPLETION_TOKENS, body.logprobs
+            default, top = _COMPLETION_TOKENS, body.logprobs
             given = [self._prompt(body, index) for index in range(len(body.prompt))]
         most = default if asked is None else asked
         if top is not None:
@@ -91,7 +90,7 @@ class Intake:
         prompt, name = body.prompt[index], f"prompt {index}" if len(body.prompt) > 1 else "the prompt"
         is_text = isinstance(prompt, str)
         ids = self._prompts.encode(prompt, name) if is_text and prompt else list(prompt)
-        ids = self._fitted(ids, name, "prompt", body.max_tokens)
+        ids = self._fitted(ids, name, "prompt", body.asked_tokens())
         if not body.echo:
             return _Given(ids, None)
         return _Given(ids, prompt if is_text else self._prompts.tokenizer.decode(ids, keep_special=True))
