@@ -32,11 +32,12 @@ def test_it_counts_what_the_server_counts_without_torch(server, tmp_path):
 
 
 def test_the_table_and_mistakes(server, capsys):
-    bench.run(["--url", server.url, "--api-key=sesame", "--clients=2", *SMALL])
+    bench.run(["--url", server.url, "--api-key=sesame\r", "--clients=2", *SMALL])
     assert capsys.readouterr().out.splitlines()[2].split()[:2] == ["2", "0"]
     for flags, message in [
         ([f"--url={server.url}", "--api-key=wrong"], "status 401"),
         (["--url=ftp://127.0.0.1"], "not a URL"),
+        ([f"--url=http://127.0.0.1 :{server.port}", "--model=tiny"], "not a URL"),
         ([f"--url={server.url}", "--plot=load.doc"], "must end in"),
     ]:
         with pytest.raises(UserError, match=message):

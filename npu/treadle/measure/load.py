@@ -8,6 +8,7 @@ import contextlib
 import http.client
 import itertools
 import json
+import os
 import random
 import threading
 import time
@@ -61,19 +62,21 @@ class _Stream:
 
 class Target:
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
+        self.url, self._timeout = url, timeout
         try:
             parts = urllib.parse.urlsplit(url if "://" in url else f"http://{url}")
             self._kind = _CONNECTIONS[parts.scheme]
             self._host, self._port = parts.hostname or "", parts.port or self._kind.default_port
             if not self._host:
                 raise ValueError("no host")
-        except (KeyError, ValueError) as error:
+            self._connect()  # It opens nothing yet, but checks the host's name.
+        except (KeyError, ValueError, http.client.InvalidURL) as error:
             raise UserError(f"{url!r} is not a URL like http://127.0.0.1:8000") from error
-        self.url, self._timeout = url, timeout
         self._root = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/v1") + "/v1"
-        self._headers = {"Content-Type": "application/json"}
+        self._headers = {"Content-Type": b"application/json"}
         if api_key:
-            self._headers["Authorization"] = f"Bearer {api_key}"
+            # As `treadle serve` reads the same variable.
+            self._headers["Authorization"] = b"Bearer " + os.fsencode(api_key.strip())
 
     def first_model(self) -> str:
         try:
