@@ -65,6 +65,7 @@ def chained(count, link):
         ({"response_format": schema_format({"properties": dict.fromkeys(range(5000), True)})}, "limit is 4096"),
         ({"response_format": schema_format({"type": "colour"})}, "colour"),
         ({"response_format": schema_format({"type": "array", "uniqueItems": True})}, "uniqueItems"),
+        ({"response_format": schema_format({"x-guidance": {"lenient": True}})}, "x-guidance"),
         ({"response_format": schema_format({"$ref": "#"})}, "cannot be enforced"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

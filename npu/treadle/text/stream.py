@@ -44,6 +44,8 @@ class TextStream:
         if new and not text.endswith(_INCOMPLETE):
             del self._window[: self._new_from]
             self._new_from, self._dealt_with = len(self._window), len(self._decode(self._window))
+        elif token_ids and not self._decode(token_ids) and self._decode(token_ids, keep_special=True):
+            del self._window[-len(token_ids) :]  # Decoding skips special tokens, and a run of them would slow it.
         return new
 
 
