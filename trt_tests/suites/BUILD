@@ -14,6 +14,7 @@ py_library(
         "tiny_grok.py",
     ],
     deps = [
+        "//tools:treadle_common",
         "//trt_tests:commands",
         "//trt_tests:conftest",
         "//trt_tests:treadle_qualify",
@@ -26,6 +27,7 @@ pytest_test(
     srcs = ["test_tiny_grok.py"],
     data = ["@open_mpi//:mpirun"],
     env = MPIRUN,
+    slow = True,
     tags = ["exclusive"],
     deps = [":models"],
 )
@@ -61,6 +63,7 @@ pytest_test(
         "HF_HOME",
         "HF_HUB_DISABLE_XET",
         "HOME",
+        "REQUESTS_CA_BUNDLE",
         "SSL_CERT_FILE",
     ],
     hardware = [],

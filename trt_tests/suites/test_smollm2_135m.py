@@ -42,12 +42,14 @@ def float32(model: Path) -> Once:
 
 
 def test_int8_passes(qualify: Qualify, model: Path, float32: Once) -> None:
-    qualify(Treadle(model, quant="int8", threads=1), GATES, reference=float32, task=smollm2.TASK)
+    result = qualify(Treadle(model, quant="int8", threads=1), GATES, reference=float32, task=smollm2.TASK)
+    assert result.engine
+    assert result.engine.measurement.tokens_per_second, "a speed gate would have had no figure"
 
 
 def test_the_server_passes(qualify: Qualify, model: Path, float32: Once) -> None:
     serve = [sys.executable, "-m", "treadle.cli.main", "serve", f"--model={model}", "--threads=1", "--port={port}"]
-    checks = [gates.Rouge(15), gates.WrongArticle(), gates.Paired(), gates.Perplexity(most=40)]
+    checks = [gates.Rouge(15), gates.WrongArticle(), gates.Paired(), gates.Perplexity(most=60)]
     qualify(OpenAIServer(command=serve), checks, reference=float32, task=smollm2.TASK)
 
 

@@ -80,6 +80,13 @@ def test_a_conftest_may_name_it_although_it_is_installed(project):
     assert "--require-hardware" in project.python("-m", "pytest", "--help").stdout
 
 
+def test_it_may_be_loaded_during_collection(project):
+    project.write("deep/conftest.py", (Path(__file__).parents[1] / "conftest.py").read_text())
+    project.write("deep/test_a.py", "from treadle_qualify import skip_pre_ada\n@skip_pre_ada\ndef test(): pass")
+    run = project.pytest(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    assert run.outcomes["test"].startswith("skipped: needs SM 89"), run.stdout
+
+
 def test_marks_on_a_machine_with_gpus(project):
     project.gpus(H100, H100, L4)
     project.write("test_a.py", MARKED)

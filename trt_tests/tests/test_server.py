@@ -136,6 +136,7 @@ def test_a_cancelled_command_leaves_a_report_and_no_server(project):
         ("", "give --model"),
         ("--model . --rouge1 0.15", "from 0 to 100"),
         ("--model ./no/such/folder", "neither a folder nor a hub name"),
+        ("--model bin", "has no config.json"),
         ("--model . --datasets-root nowhere", "cannot read nowhere"),
         ("--model . --no-reference --min-speed-ratio 2", "has no reference"),
         ("--model . --output-dir pytest.ini", "cannot write"),

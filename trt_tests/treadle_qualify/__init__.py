@@ -15,12 +15,12 @@ if TYPE_CHECKING:
     from treadle_qualify.marks import get_sm_version as get_sm_version
     from treadle_qualify.marks import skip_fp4_pre_blackwell as skip_fp4_pre_blackwell
     from treadle_qualify.marks import skip_fp8_pre_ada as skip_fp8_pre_ada
-    from treadle_qualify.marks import skip_nvlink_inactive as skip_nvlink_inactive
-    from treadle_qualify.marks import skip_post_blackwell as skip_post_blackwell
-    from treadle_qualify.marks import skip_pre_ada as skip_pre_ada
-    from treadle_qualify.marks import skip_pre_blackwell as skip_pre_blackwell
-    from treadle_qualify.marks import skip_pre_hopper as skip_pre_hopper
     from treadle_qualify.marks import unmet as unmet
+    from treadle_qualify.named_marks import skip_nvlink_inactive as skip_nvlink_inactive
+    from treadle_qualify.named_marks import skip_post_blackwell as skip_post_blackwell
+    from treadle_qualify.named_marks import skip_pre_ada as skip_pre_ada
+    from treadle_qualify.named_marks import skip_pre_blackwell as skip_pre_blackwell
+    from treadle_qualify.named_marks import skip_pre_hopper as skip_pre_hopper
     from treadle_qualify.task import Task as Task
     from treadle_qualify.upstream.calls import call as call
     from treadle_qualify.upstream.calls import check_call as check_call
@@ -51,12 +51,14 @@ _HOMES = {
         "get_sm_version",
         "skip_fp4_pre_blackwell",
         "skip_fp8_pre_ada",
+        "unmet",
+    ),
+    "named_marks": (
         "skip_nvlink_inactive",
         "skip_post_blackwell",
         "skip_pre_ada",
         "skip_pre_blackwell",
         "skip_pre_hopper",
-        "unmet",
     ),
     "task": ("Task",),
     "upstream.calls": ("call", "check_call", "check_output"),

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from tqdm import tqdm
+
 from treadle_common import atomic
 from treadle_common.errors import TreadleError, UserError
 
@@ -49,7 +51,8 @@ def digests(path: Path) -> dict[str, str]:
     try:
         files = sorted(_files(path, frozenset()))
         with ThreadPoolExecutor(8) as pool:
-            return dict(zip((os.path.relpath(file, path) for file in files), pool.map(_digest, files), strict=True))
+            found = tqdm(pool.map(_digest, files), "Checking weights", len(files), leave=False, unit="file", delay=5)
+            return dict(zip((os.path.relpath(file, path) for file in files), found, strict=True))
     except OSError as error:
         raise UserError(f"cannot read {error.filename}: {error.strerror}") from error
 

@@ -97,7 +97,8 @@ class WrongArticle(Gate):
             f"ROUGE-1 is {fmean(right):.2f} on the right articles and {fmean(wrong):.2f} on wrong ones; "
             f"an engine that ignores its input passes {_percent(self.alpha)} of the time"
         )
-        return _verdict("wrong article", fmean(leads), "above", student.margin(leads, self.alpha), detail)
+        lead = round(fmean(leads), 6) or 0.0  # A constant answer's is 0, but for rounding errors.
+        return _verdict("wrong article", lead, "above", student.margin(leads, self.alpha), detail)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -245,8 +246,7 @@ def _is_finite(value: object) -> bool:
 
 
 def _differences(first: Sequence[float], second: Sequence[float]) -> list[float]:
-    # Rounded, so that what is left of equal sums is exactly 0.
-    return [round(a - b, 9) for a, b in zip(first, second, strict=True)]
+    return [a - b for a, b in zip(first, second, strict=True)]
 
 
 def _given(reference: Scored | None) -> Scored:

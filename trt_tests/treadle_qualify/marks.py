@@ -25,14 +25,8 @@ _NAMES = frozenset(line.partition(":")[0].partition("(")[0] for line in DECLARAT
 _FIRST_SM = {"skip_pre_ada": 89, "skip_pre_hopper": 90, "skip_pre_blackwell": 100}
 _BLACKWELL = 100
 
-skip_pre_ada = pytest.mark.skip_pre_ada
-skip_pre_hopper = pytest.mark.skip_pre_hopper
-skip_pre_blackwell = pytest.mark.skip_pre_blackwell
-skip_post_blackwell = pytest.mark.skip_post_blackwell
-skip_nvlink_inactive = pytest.mark.skip_nvlink_inactive
 
-
-class Unmet(pytest.skip.Exception):
+class Unmet(pytest.skip.Exception):  # type: ignore[name-defined, misc]
     """The skip that --require-hardware turns into a failure."""
 
 

@@ -76,14 +76,14 @@ class Index:
 
     def select(self, entries: list[Entry]) -> list[pytest.Item]:
         """The entries' tests, in order. A name that matches none is an error, or its test would silently never run."""
-        chosen, unknown = {}, []
+        chosen, unknown = [], []
         for entry in entries:
             if item := self.find(entry):
-                chosen[item] = None
+                chosen.append(item)
             else:
                 close = difflib.get_close_matches(entry.name, self._exact, n=3)
                 hint = f"; did you mean {' or '.join(close)}?" if close else ""
                 unknown.append(f"{entry.where}: no collected test is named {entry.name}{hint}")
         if unknown:
             raise UserError("\n".join(unknown))
-        return list(chosen)
+        return list(dict.fromkeys(chosen))

@@ -85,7 +85,8 @@ class Client:
                 sockets.append(connection.sock)
                 if cancelled.is_set():
                     return None
-                connection.request("POST" if body else "GET", self._base + path, body and json.dumps(body), headers)
+                method, content = ("GET", None) if body is None else ("POST", json.dumps(body))
+                connection.request(method, self._base + path, content, headers)
                 response = connection.getresponse()
                 text = response.read().decode(errors="replace")
         except (OSError, http.client.HTTPException) as error:

@@ -61,11 +61,15 @@ class Treadle:
         return cls(model, quant="none", dtype="float32", convert=False, **fields)
 
     def __str__(self) -> str:
-        return f"Treadle: {self.model}, quant {self.quant}, dtype {self.dtype}, TP {self.tp}, DP {self.dp}"
+        stored = stored_format(Path(self.model))
+        weights = f"a finished {stored}" if stored else f"quant {self.quant}, dtype {self.dtype}"
+        return f"Treadle: {self.model}, {weights}" + ("" if stored == "engine" else f", TP {self.tp}, DP {self.dp}")
 
     def run(self, job: Job) -> Measurement:
         launcher = self._launcher()
         source = launch.model_folder(self.model)
+        if not (source / "config.json").exists():
+            raise UserError(f"{source} has no config.json, so it is not a model's folder")
         baseline = launch.model_folder(self.baseline) if self.baseline else source
         if job.wants_perplexity and stored_format(baseline):
             raise UserError(f"{baseline} is converted, so perplexity needs the model that it came from as a baseline")
@@ -78,7 +82,7 @@ class Treadle:
         def generate(prompts: Sequence[str], *flags: str) -> tuple[list[dict[str, Any]], Command]:
             file = job.folder / "prompts.jsonl"
             file.write_text("".join(json.dumps(prompt) + "\n" for prompt in prompts))
-            command = treadle("generate", f"--prompt-file={file}", "--json", *["--chat"] * job.task.chat, *flags)
+            command = treadle("generate", f"--prompt-jsonl={file}", "--json", *["--chat"] * job.task.chat, *flags)
             return _printed(command, len(prompts)), command
 
         sampled = None
@@ -120,8 +124,11 @@ class Treadle:
         if not self.convert:
             return [f"--model={source}", *tokenizer, *formats, *plan]
 
+        def write(output: Path, *arguments: str) -> None:
+            job.call([*_TREADLE, *arguments, f"--output-dir={output}"], mistake_status=UserError.exit_code)
+
         def convert(output: Path) -> None:
-            job.call([*_TREADLE, "convert", f"--model={source}", f"--output-dir={output}", *tokenizer, *formats])
+            write(output, "convert", f"--model={source}", *tokenizer, *formats)
 
         # The runtime's own files are an input too: its version number does not change as it is worked on.
         checkpoint = source if stored else job.convert([source, _runtime_folder(), *vocabulary], formats, convert)
@@ -129,7 +136,7 @@ class Treadle:
             return [f"--model={checkpoint}", *formats, *plan]
         with job.stage("build"):
             engine = job.folder / "engine"
-            job.call([*_TREADLE, "build", f"--checkpoint-dir={checkpoint}", f"--output-dir={engine}", *plan])
+            write(engine, "build", f"--checkpoint-dir={checkpoint}", *plan)
         return [f"--model={engine}", *(f"--set={setting}" for setting in self.settings)]
 
     def _plan(self) -> list[str]:

@@ -52,7 +52,8 @@ class Venv:
         with tempfile.NamedTemporaryFile("w", suffix=".py", dir=self._working_directory, encoding="utf-8") as file:
             file.write(script)
             file.flush()
-            return self.run_cmd([file.name], caller, **{"cwd": self._working_directory} | kwargs)
+            kwargs.setdefault("cwd", self._working_directory)
+            return self.run_cmd([file.name], caller, **kwargs)
 
     def run(self, body: str, caller: Callable[..., Any] = check_call, **kwargs: Any) -> Any:
         """Runs Python source, which may be indented."""
