@@ -54,7 +54,7 @@ class Runtime:
             self.placement = dataclasses.replace(self.placement, limits=limits)
         relay = Relay(self.placement.device)
         groups = ranks.groups(plan, self.placement.device, relay.pause) if ranks else {}
-        with together():
+        with together(), self.source.tensors.checked_ahead(self.placement.threads):
             self.prompts = Prompts(self.source, self.placement.limits.context)
             self.trace = self.settings.trace_folder and Trace(self.settings.trace_folder, seat.rank)
             backend = self._make_backend()

@@ -1,8 +1,10 @@
 """A model's tensors: one safetensors file, or shards and their index."""
 
+import concurrent.futures
+import contextlib
 import json
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -87,6 +89,7 @@ class Tensors:
         self._folder, self._manifest, self._block, self._rank = folder, manifest, block, rank
         self._entries: dict[str, _Entry] = {}
         self._seen: set[str] = set()
+        self._checksums: dict[str, concurrent.futures.Future[int]] = {}
         for name in [manifest.weights_file(rank)] if manifest else shard_names(folder):
             path = folder / name
             if not path.exists():
@@ -114,16 +117,29 @@ class Tensors:
         """Of a weight that is here only in int8, the type that it is restored to."""
         return torch.float32 if self.is_quantised(name) else self._stored_dtype(name)
 
+    @contextlib.contextmanager
+    def checked_ahead(self, threads: int) -> Iterator[None]:
+        """Sums an engine's tensors on other threads, while the body does the rest of the loading."""
+        pool = concurrent.futures.ThreadPoolExecutor(threads)
+        if self._whole_engine is not None:
+            known = (name for name, entry in self._entries.items() if entry.dtype in DTYPES)
+            self._checksums = {name: pool.submit(checksum, self._view(name)) for name in known}
+        try:
+            yield
+        finally:
+            self._checksums = {}
+            pool.shutdown(cancel_futures=True)
+
     def read(self, name: str, shape: tuple[int, ...] | None = None) -> torch.Tensor:
         """A view of the file."""
-        dtype, entry = self._stored_dtype(name), self._entries[name]
+        tensor, entry = self._view(name), self._entries[name]
         if shape is not None and list(shape) != entry.shape:
             raise UserError(f"{entry.path}: {name} has shape {entry.shape}, but config.json implies {list(shape)}")
-        data = _map(entry.path, entry.span) if self._whole_engine is None else self._whole_engine[entry.span]
-        tensor = (data.clone() if entry.span.start % dtype.itemsize else data).view(dtype).view(entry.shape)
         if name not in self._seen:
-            if self._manifest and checksum(tensor) != self._manifest.tensors.get(self._manifest.key(name, self._rank)):
-                raise UserError(f"{entry.path} is damaged: {name} has the wrong checksum; make it again")
+            if manifest := self._manifest:
+                found = self._checksums[name].result() if name in self._checksums else checksum(tensor)
+                if found != manifest.tensors.get(manifest.key(name, self._rank)):
+                    raise UserError(f"{entry.path} is damaged: {name} has the wrong checksum; make it again")
             self._seen.add(name)
             self.on_read(tensor.nbytes)
         return tensor
@@ -159,6 +175,11 @@ class Tensors:
         if self._entries[name].dtype not in DTYPES:
             raise self._wrong_dtype(name)
         return DTYPES[self._entries[name].dtype]
+
+    def _view(self, name: str) -> torch.Tensor:
+        dtype, entry = self._stored_dtype(name), self._entries[name]
+        data = _map(entry.path, entry.span) if self._whole_engine is None else self._whole_engine[entry.span]
+        return (data.clone() if entry.span.start % dtype.itemsize else data).view(dtype).view(entry.shape)
 
     def _wrong_dtype(self, name: str) -> UserError:
         entry = self._entries[name]

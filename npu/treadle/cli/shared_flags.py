@@ -1,8 +1,10 @@
 """The flags that several subcommands take."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -90,8 +92,8 @@ class ModelFlags(SourceFlags):
             settings = dataclasses.replace(settings, prompt_cap=None, unused=[*settings.unused, *idle])
 
             def load() -> "Runtime":
-                from treadle.runtime import Runtime  # A process that only starts ranks need not wait for torch.
-
+                with _uncollected():
+                    from treadle.runtime import Runtime  # A process that only starts ranks need not wait for torch.
                 return Runtime(model, settings, self.revision, self.vocab_file)
 
             self._opened.append(ranks.lead(settings.plan.world_size, load, grace))
@@ -107,6 +109,17 @@ class ModelFlags(SourceFlags):
     @functools.cached_property
     def _opened(self) -> list["Runtime"]:
         return []
+
+
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """Importing torch makes a mass of objects that live for ever, and the collector would walk them again and again."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _unless_recipe(text: str, default: object, **bounds: Any) -> Any:

@@ -1,0 +1,113 @@
+"""The table and plot of docs/performance.md: each workload beside its peer, in turns, with equal threads."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from treadle import LLM, progress
+from treadle.measure.llama_cpp import GGUF_TYPES, LlamaCpp
+from treadle.measure.speed import Workloads, in_turns, memory_bandwidth
+from treadle.measure.transformers_peer import TransformersPeer
+from treadle_common import atomic, command
+from treadle_common.flags import flag
+
+_MODELS = (
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "ibm-granite/granite-3.1-1b-a400m-instruct",
+)
+Quant = Literal["int8", "int4", "none"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Prints a Markdown table. The first model is also measured at a context of 4,096 tokens."""
+
+    peer: Path = flag("A build of llama.cpp, with <model's name>-Q8_0.gguf and -Q4_0.gguf beside it.")
+    model: tuple[str, ...] = flag("A hub name. Default: both SmolLM2 models and Granite.", default=())
+    quant: tuple[Quant, ...] = flag("The formats. Default: all.", default=())
+    rounds: int = flag("How often each runs; the median counts.", default=3, minimum=1)
+    plot: Path | None = flag("Where to draw the ratios, as SVG.", default=None)
+
+
+@dataclass(frozen=True)
+class Row:
+    model: str
+    work: str
+    ours: float
+    theirs: float
+    share: float | None
+    """Of the memory bandwidth, for the decode of one request."""
+
+
+def main(argv: list[str]) -> None:
+    options = command.parse(Options, argv, "speed_table --peer PATH [flags]")
+    print("| Model | Work | Treadle | Peer | Ratio | Share of bandwidth |\n|---|---|--:|--:|--:|--:|")
+    rows, models = [], options.model or _MODELS
+    for model in models:
+        for quant in options.quant or ("int8", "int4", "none"):
+            for row in _measure(model, quant, options, is_first=model == models[0]):
+                share = "" if row.share is None else f"{row.share:.0%}"
+                speeds = f"{row.ours:.1f} | {row.theirs:.1f} | {row.ours / row.theirs:.2f}x"
+                print(f"| {row.model} | {row.work} | {speeds} | {share} |", flush=True)
+                rows.append(row)
+    if options.plot:
+        draw(rows, options.plot)
+
+
+def _measure(model: str, quant: Quant, options: Options, is_first: bool) -> Iterator[Row]:
+    llm, name = LLM(model, quant=quant), model.rpartition("/")[2]
+    ours, placement = Workloads(llm), llm._runtime.placement
+
+    def row(work: str, own: Callable[[], float], peer: Callable[[], Sequence[float]], step_bytes: int = 0) -> Row:
+        own()  # The warm-up.
+        runs = [lambda: [own()], peer, *[lambda: [memory_bandwidth(placement.threads)]] * bool(step_bytes)]
+        with progress.bar(f"{name}, {work}", options.rounds, "round") as bar:
+            speed, theirs, *bandwidth = in_turns(options.rounds, *runs, on_round=bar.update)
+        return Row(name, work, speed, theirs, speed * step_bytes / bandwidth[0] if bandwidth else None)
+
+    if quant == "none":
+        torch.set_num_threads(placement.threads)
+        decode = TransformersPeer(llm._runtime.source.folder, torch.device("cpu"), torch.bfloat16).decoder(1, 32)
+        yield row("bf16 decode", lambda: ours.decode(32), lambda: [decode()], placement.active_bytes)
+        return
+    peer = LlamaCpp.find(options.peer, options.peer / f"{name}-{GGUF_TYPES[quant]}.gguf")
+    yield row(f"{quant} prefill", lambda: ours.prefill(512), lambda: peer.prefill(placement.threads, 512))
+    decodes = {"": ((128, 1, 0), placement.active_bytes)}
+    if quant == "int8":
+        decodes[", 16 requests"] = (64, 16, 32), 0
+    if quant == "int8" and is_first:
+        decodes[", context 4,096"] = (128, 1, 4096), placement.active_bytes + 4096 // 16 * placement.page_bytes
+    for detail, (sizes, step_bytes) in decodes.items():
+        own, theirs = functools.partial(ours.decode, *sizes), functools.partial(peer.decode, placement.threads, *sizes)
+        yield row(f"{quant} decode{detail}", own, theirs, step_bytes)
+
+
+def draw(rows: Sequence[Row], path: Path) -> None:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    works, models = (list(dict.fromkeys(getattr(row, key) for row in rows)) for key in ("work", "model"))
+    figure, height = Figure(figsize=(7.5, 4.2), layout="constrained"), 0.8 / len(models)
+    axes = figure.subplots()
+    for index, model in enumerate(models):
+        own = [row for row in rows if row.model == model]
+        places = [works.index(row.work) + (index + 0.5) * height - 0.4 for row in own]
+        bars = axes.barh(places, [row.ours / row.theirs for row in own], height, label=model)
+        axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=7)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_yticks(range(len(works)), works)
+    axes.set_xlabel("Treadle's speed over llama.cpp's (for bf16, over transformers')")
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=len(models), fontsize=8, frameon=False)
+    with atomic.replacing(path) as draft, rc_context({"svg.fonttype": "none"}):
+        figure.savefig(draft, format="svg", metadata={"Date": None, "Creator": None})
+
+
+if __name__ == "__main__":
+    command.run("speed_table", main)
