@@ -61,7 +61,8 @@ class Runtime:
             if self.trace:
                 self._instrument(self.trace, backend, list(groups.values()))
             rows = torch.float32 if self.placement.backend == "cpu" else backend.formats.dtype
-            programs = self._load(backend, Teams(plan, groups, backend, self._spec.width, rows), show=not seat.rank)
+            decoders = self._load(backend, Teams(plan, groups, backend, self._spec.width, rows), show=not seat.rank)
+        programs = self._prepare(backend, *decoders)  # Capturing a graph runs its collectives, so all must have loaded.
 
         limits, self.crew = self.placement.limits, None
         run = {name: lanes[0] for name, lanes in programs.items()}
@@ -123,19 +124,24 @@ class Runtime:
         limits = dataclasses.replace(limits, tokens=tokens, pages=pages)
         return make_backend(dataclasses.replace(self.placement, limits=limits), settings)
 
-    def _load(self, backend: Backend, teams: Teams, show: bool) -> dict[str, list[RunStep]]:
-        """The `model`, once for each micro-batch, and the `draft` model or layer if there is one."""
+    def _load(self, backend: Backend, teams: Teams, show: bool) -> tuple[Decoder, Decoder | None]:
         with self.source.progress("Loading weights", show):
             decoder = Decoder(self._spec, self.source.weights(backend), teams)
+        if not (draft := self._draft):
+            return decoder, None
+        with draft.progress("Loading the draft model", show):
+            return decoder, Decoder(draft.spec, draft.weights(backend))
+
+    def _prepare(self, backend: Backend, decoder: Decoder, draft: Decoder | None) -> dict[str, list[RunStep]]:
+        """The `model`, once for each micro-batch, and the `draft` model or layer if there is one."""
         lanes = range(2 if self.settings.micro_batches else 1)
         if self.settings.drafter == "mtp":
             prediction = Prediction(decoder, backend)
             programs = {"model": [prediction.model() for _ in lanes], "draft": [prediction.layer()]}
         else:
             programs = {"model": [backend.prepare(decoder.forward) for _ in lanes]}
-        if draft := self._draft:
-            with draft.progress("Loading the draft model", show):
-                programs["draft"] = [backend.prepare(Decoder(draft.spec, draft.weights(backend)).forward)]
+        if draft:
+            programs["draft"] = [backend.prepare(draft.forward)]
         if trace := self.trace:
             return {name: [trace.wrap(name, run, _step_sizes) for run in runs] for name, runs in programs.items()}
         return programs

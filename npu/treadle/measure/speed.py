@@ -9,8 +9,6 @@ from typing import Any
 
 import torch
 
-from treadle.backends.cpu import _bindings as ops
-from treadle.backends.cpu.library import Kernels
 from treadle.backends.cpu.memory import reserve
 from treadle.llm import LLM
 from treadle.settings import Sampling
@@ -55,6 +53,10 @@ def in_turns(rounds: int, *runs: Callable[[], Sequence[float]], on_round: Callab
 
 def memory_bandwidth(threads: int) -> float:
     """Bytes a second that the threads can read from a buffer larger than any cache: the best of several passes."""
+    # Imported late, so that a GPU can be measured from a checkout whose CPU kernels were never built.
+    from treadle.backends.cpu import _bindings as ops
+    from treadle.backends.cpu.library import Kernels
+
     data = reserve((2048, 65536), torch.int32, huge_pages=True)
     data.numpy().fill(1)
     kernels, call = Kernels(threads), ops.read_memory(data, torch.empty(len(data), dtype=torch.int32))
