@@ -24,3 +24,15 @@ py_binary(
         "//tools:treadle_common",
     ],
 )
+
+py_binary(
+    name = "overheads",
+    srcs = ["overheads.py"],
+    deps = ["//npu:runtime"],
+)
+
+py_binary(
+    name = "speed_table",
+    srcs = ["speed_table.py"],
+    deps = ["//npu:runtime"],
+)

@@ -19,6 +19,8 @@ def main() -> int:
     """Runs pytest with its files, filter and report where Bazel expects them."""
     scratch = os.environ["TEST_TMPDIR"]
     os.environ.setdefault("HOME", scratch)
+    # Targets run side by side, where torch's threads would spin against each other.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
     arguments = [
         "--config-file=pyproject.toml",
         "-pno:cacheprovider",
