@@ -37,20 +37,21 @@ def model() -> Path:
 
 
 @pytest.fixture(scope="module")
-def float32(model: Path) -> Once:
-    return Once(Treadle.float32(model, threads=1))
+def int8(model: Path) -> Once:
+    return Once(Treadle(model, quant="int8", threads=1))
 
 
-def test_int8_passes(qualify: Qualify, model: Path, float32: Once) -> None:
-    result = qualify(Treadle(model, quant="int8", threads=1), GATES, reference=float32, task=smollm2.TASK)
+def test_int8_passes(qualify: Qualify, model: Path, int8: Once) -> None:
+    result = qualify(int8, GATES, reference=Treadle.float32(model, threads=1), task=smollm2.TASK)
     assert result.engine
     assert result.engine.measurement.tokens_per_second, "a speed gate would have had no figure"
 
 
-def test_the_server_passes(qualify: Qualify, model: Path, float32: Once) -> None:
+def test_the_server_gives_the_same_answers(qualify: Qualify, model: Path, int8: Once) -> None:
+    """Which also shows that both drivers deliver the prompts as they are."""
     serve = [sys.executable, "-m", "treadle.cli.main", "serve", f"--model={model}", "--threads=1", "--port={port}"]
-    checks = [gates.Rouge(15), gates.WrongArticle(), gates.Paired(), gates.Perplexity(most=60)]
-    qualify(OpenAIServer(command=serve), checks, reference=float32, task=smollm2.TASK)
+    checks = [gates.Rouge(15), gates.Agreement(1), gates.Perplexity(most=60)]
+    qualify(OpenAIServer(command=serve), checks, reference=int8, task=smollm2.TASK)
 
 
 @pytest.mark.parametrize("fault", ["wrong_rope_base", "swapped_shards"])
