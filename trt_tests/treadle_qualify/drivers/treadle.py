@@ -150,7 +150,9 @@ class Treadle:
         if self.launcher == "treadle-run" or (self.launcher == "auto" and not launch.find_mpirun()):
             accelerator = "cpu" if self.device == "auto" else self.device
             flags = [f"--accelerator={accelerator}", f"--devices={ranks}", "--prefix=others", "--no-python"]
-            return [sys.executable, "-m", "treadle_launcher", *flags, "--", *_TREADLE]
+            # The launcher keeps Bazel's import path from a user's script, but under Bazel the runtime is on it.
+            path = ["env", f"PYTHONPATH={os.environ['PYTHONPATH']}"] if "PYTHONPATH" in os.environ else []
+            return [sys.executable, "-m", "treadle_launcher", *flags, "--", *path, *_TREADLE]
         # Open MPI would refuse more ranks than cores, and pin each rank, with all its threads, to one core.
         return [*launch.mpirun(ranks), "--oversubscribe", "--bind-to", "none", *_TREADLE]
 
