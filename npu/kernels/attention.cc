@@ -116,19 +116,30 @@ class Attention {
   // One head's pages for a span.
   struct Pages {
     int keys, count;
-    const T* of_keys[kSpanPages + 2];  // With the next span's first, or else null, for prefetching.
-    const T* of_values[kSpanPages + 2];
+    const T* of_keys[kSpanPages];
+    const T* of_values[kSpanPages];
+    // In decoding the cache comes from memory, and its pages may lie anywhere. So scoring fetches the values, and
+    // summing the values fetches these: the next span's keys, if there are any.
+    const T* of_next_keys[kSpanPages];
   };
 
   template <int kRows>
   __attribute__((noinline)) void AttendSpan(const Queries& queries, int64_t span, float* const* partials) const {
     const int64_t first = span * kSpan, left = queries.positions[kRows - 1] + 1 - first;
-    Pages pages = {static_cast<int>(std::min<int64_t>(kSpan, left)), 0, {}, {}};
+    Pages pages = {static_cast<int>(std::min<int64_t>(kSpan, left)), 0, {}, {}, {}};
     pages.count = CeilDiv(pages.keys, kPageSize);
-    for (int page = 0; page < kSpanPages + 2 && page * kPageSize < left; ++page) {
-      const int64_t index = queries.page_table[first / kPageSize + page] * args_.kv_heads + queries.kv_head;
-      pages.of_keys[page] = static_cast<const T*>(args_.keys.data) + index * KeyPageSize();
-      pages.of_values[page] = static_cast<const T*>(args_.values.data) + index * ValuePageSize();
+    const auto index = [&](int page) {
+      return queries.page_table[first / kPageSize + page] * args_.kv_heads + queries.kv_head;
+    };
+    const T *keys = static_cast<const T*>(args_.keys.data), *values = static_cast<const T*>(args_.values.data);
+    for (int page = 0; page < pages.count; ++page) {
+      const int next = page + ((page + kSpanPages) * kPageSize < left ? kSpanPages : 0);
+      pages.of_keys[page] = keys + index(page) * KeyPageSize();
+      pages.of_next_keys[page] = keys + index(next) * KeyPageSize();
+      pages.of_values[page] = values ? values + index(page) * ValuePageSize() : pages.of_next_keys[page];
+    }
+    if (PanelsFor(kRows) > 1 && span == 0) {
+      for (int page = 0; page < pages.count; ++page) Prefetch(pages.of_keys[page], KeyPageSize());
     }
     alignas(32) float scores[kRows][kSpan];
     const float* weights[kRows];
@@ -151,17 +162,13 @@ class Attention {
   TREADLE_INLINE void Score(const Queries& queries, const Pages& pages, float (&scores)[kRows][kSpan]) const {
     constexpr int kPanels = PanelsFor(kRows);
     for (int page = 0; page < pages.count; page += kPanels) {
-      const T* panels[kPanels];
+      const T *panels[kPanels], *later[kPanels];
       for (int p = 0; p < kPanels; ++p) {
         panels[p] = pages.of_keys[std::min(page + p, pages.count - 1)];
-        // Few queries mean decoding, when the cache comes from memory and its pages may lie anywhere.
-        if (kPanels > 1) {
-          Prefetch(pages.of_keys[page + p + kPanels], KeyPageSize());
-          Prefetch(pages.of_values[page + p], ValuePageSize());
-        }
+        later[p] = pages.of_values[std::min(page + p, pages.count - 1)];
       }
       F8 sums[kRows][kPanels * kPanelVectors] = {};
-      Accumulate<kRows, kPanels>(queries.vectors, 0, panels, args_.head_dim, sums);
+      Accumulate<kRows, kPanels>(queries.vectors, 0, panels, later, args_.head_dim, sums);
       TREADLE_UNROLL
       for (int r = 0; r < kRows; ++r) {
         TREADLE_UNROLL
@@ -180,10 +187,13 @@ class Attention {
       int held[kPanels];
       for (int p = 0; p < kPanels; ++p) held[p] = std::min<int>(panel + p, args_.value_panels - 1);
       for (int page = 0; page < pages.count; ++page) {
-        const T* panels[kPanels];
-        for (int p = 0; p < kPanels; ++p) panels[p] = pages.of_values[page] + held[p] * kPageSize * kPanel;
+        const T *panels[kPanels], *later[kPanels];
+        for (int p = 0; p < kPanels; ++p) {
+          panels[p] = pages.of_values[page] + held[p] * kPageSize * kPanel;
+          later[p] = pages.of_next_keys[page] + held[p] * kPageSize * kPanel;
+        }
         const int keys = std::min(kPageSize, pages.keys - page * kPageSize);
-        Accumulate<kRows, kPanels>(weights, page * kPageSize, panels, keys, sums);
+        Accumulate<kRows, kPanels>(weights, page * kPageSize, panels, later, keys, sums);
       }
       TREADLE_UNROLL
       for (int r = 0; r < kRows; ++r) {
@@ -215,7 +225,7 @@ class Attention {
   }
 
   static void Prefetch(const T* from, int64_t count) {
-    for (int64_t i = 0; from && i < count; i += kCacheLine / sizeof(T)) __builtin_prefetch(from + i, 0, 2);
+    for (int64_t i = 0; i < count; i += kCacheLine / sizeof(T)) __builtin_prefetch(from + i, 0, 2);
   }
 
   // Turns the scores from `visible_from` up to `visible_to` into unnormalised weights, and the others into 0.

@@ -87,9 +87,8 @@ void MultiplyBlock(const Format& format, int64_t begin, int64_t end, int64_t fir
   const int64_t count = end - begin;
   if (count <= kTileRows / kBlockPanels) {
     // Bound by memory: walk the panels side by side, and fetch just ahead in each.
-    const Lookahead lookahead = {format.Panel(first_panel) + 20 * kCacheLine, Format::kGroupLines};
     return WithConstant<kTileRows / kBlockPanels>(count, [&](auto rows) {
-      run_tile(rows, std::integral_constant<int, kBlockPanels>{}, begin, first_panel, lookahead);
+      run_tile(rows, std::integral_constant<int, kBlockPanels>{}, begin, first_panel, Lookahead{});
     });
   }
   // Tiles of near-equal size, each of which fetches its share of the next panel.

@@ -24,12 +24,17 @@ struct FloatFormat {
     for (int r = 0; r < kRows; ++r) rows[r] = x + (row + r) * stride;
     F8 sums[kRows][kPanels * kPanelVectors] = {};
     for (int64_t k = 0; k < depth; k += kStretch) {
-      for (int line = 0; line < lines; ++line, ahead.next += kCacheLine) {
-        for (int p = 0; p < kPanels; ++p) __builtin_prefetch(ahead.next + p * depth * kPanel * sizeof(T), 0, 2);
+      for (int line = 0; kPanels == 1 && line < lines; ++line, ahead.next += kCacheLine) {
+        __builtin_prefetch(ahead.next, 0, 2);
       }
-      const T* panels[kPanels];
-      for (int p = 0; p < kPanels; ++p) panels[p] = weight + ((panel + p) * depth + k) * kPanel;
-      Accumulate<kRows, kPanels>(rows, k, panels, std::min<int64_t>(kStretch, depth - k), sums);
+      const int64_t distance =
+          FetchDistance<T[kStretch][kPanel]>(k / kStretch, depth / kStretch, depth * kPanel * sizeof(T));
+      const T *panels[kPanels], *later[kPanels];
+      for (int p = 0; p < kPanels; ++p) {
+        panels[p] = weight + ((panel + p) * depth + k) * kPanel;
+        later[p] = panels[p] + distance / sizeof(T);
+      }
+      Accumulate<kRows, kPanels>(rows, k, panels, later, std::min<int64_t>(kStretch, depth - k), sums);
     }
     Copy(sums, out);
   }
