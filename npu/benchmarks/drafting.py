@@ -30,7 +30,7 @@ class Options:
     """Greedy decoding with and without drafts, in turns. The time is from the first token to the last."""
 
     model: str = flag("A hub name or a folder.", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    next_n: int = flag("Most drafts in a step.", default=7, minimum=1)
+    next_n: int = flag("Most drafts in a step.", default=11, minimum=1)
     rounds: int = flag("How often each runs; the median counts.", default=5, minimum=1)
 
 

@@ -35,6 +35,14 @@ ops:
       scale: float
       out: mut f32[capacity, width]
 
+  - name: gather_bytes
+    doc: Copies the rows that `indices` names, as they are.
+    args:
+      rows: i32[1]
+      indices: i32[capacity]
+      table: u8[entries, width]
+      out: mut u8[capacity, width]
+
   - name: gather_int8
     doc: As gather_rows, from a matrix of pack_int8, with the rotation undone.
     args:

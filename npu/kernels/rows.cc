@@ -17,6 +17,12 @@ void GatherRows(const GatherRowsArgs& args, Team& team) {
   });
 }
 
+void GatherBytes(const GatherBytesArgs& args, Team& team) {
+  team.ForEach(*args.rows, [&](int64_t row) {
+    std::memcpy(args.out + row * args.width, args.table + args.indices[row] * args.width, args.width);
+  });
+}
+
 void RmsNorm(const RmsNormArgs& args, Team& team) {
   team.ForEach(*args.rows, [&](int64_t row) {
     NormRow(args.x + row * args.width, args.weight, args.eps, args.width, args.add, args.out + row * args.width);

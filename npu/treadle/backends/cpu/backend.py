@@ -33,7 +33,6 @@ from treadle.step import PAGE_SIZE, Limits, Logits, RunStep, Step
 from treadle_common.errors import UserError
 
 _MOST_VALUE_DIM = 512
-_INT8, _INT4 = (ops.quantize, ops.linear_int8), (ops.quantize_for_int4, ops.linear_int4)
 _GATES = {"silu": ops.Epilogue.SILU_GATED, "gelu": ops.Epilogue.GELU_GATED}
 
 
@@ -118,18 +117,8 @@ class CpuBackend(Backend):
         self._emit(ops.rms_norm(x.count, x.data, norm.weight, norm.eps, out is residual, out.data))
         return out
 
-    def linear(self, x: Rows, matrix: Matrix, residual: Rows | None = None, bands: Tensor | None = None) -> Rows:
-        layout, weight = matrix.layout, matrix.tensors["weight"]
-        out = residual or self._like(x, layout.width)
-        epilogue = _GATES[layout.gate] if layout.gate else ops.Epilogue.ADD if residual else ops.Epilogue.STORE
-        multiply, inputs = ops.linear_float, x
-        if "signs" in matrix.tensors:
-            quantize, multiply = _INT4 if is_int4(weight) else _INT8
-            inputs = self._like(x, -(-layout.inputs // ops.GROUP), ops.INPUT_GROUP_BYTES, dtype=torch.uint8)
-            self._emit(quantize(x.count, x.data, matrix.tensors["signs"], inputs.data))
-        bias = matrix.tensors.get("bias")
-        self._emit(multiply(x.count, inputs.data, weight, bias, layout.scale, epilogue, bands, out.data))
-        return out
+    def linear(self, x: Rows, matrix: Matrix, residual: Rows | None = None) -> Rows:
+        return self._multiply(self._inputs_for(matrix, x), matrix, residual)
 
     def linear_heads(self, x: Rows, matrix: Matrix) -> Rows:
         heads = matrix.layout.count
@@ -151,8 +140,16 @@ class CpuBackend(Backend):
         slots = self._like(x, chosen.shape[1], dtype=torch.int32)
         sources = Rows(pairs, self._buffers, (chosen.numel(),), torch.int32)
         self._emit(ops.sort_pairs(x.count, chosen, count, slots.data, pairs, sources.data, bands))
-        inner = self.linear(self._gather(pairs, sources.data, x.data), gated, bands=bands)
-        answers = self.linear(inner, down, bands=bands)
+        # A token is quantised once, and then copied for each of its experts.
+        inputs = self._inputs_for(gated, x)
+        copies = Rows(pairs, self._buffers, (chosen.numel(), *inputs.data.shape[1:]), inputs.data.dtype)
+        self._emit(
+            ops.gather_bytes(
+                pairs, sources.data, *(rows.data.flatten(1).view(torch.uint8) for rows in (inputs, copies))
+            )
+        )
+        inner = self._multiply(copies, gated, bands=bands)
+        answers = self._multiply(self._inputs_for(down, inner), down, bands=bands)
         out = residual or self._like(x, down.layout.width)
         self._emit(ops.combine(x.count, answers.data, choices.weights.data, slots.data, out is residual, out.data))
         return out
@@ -228,6 +225,26 @@ class CpuBackend(Backend):
         else:
             self._recording.append(call)
         return outputs
+
+    def _inputs_for(self, matrix: Matrix, x: Rows) -> Rows:
+        if "signs" not in matrix.tensors:
+            return x
+        quantize = ops.quantize_for_int4 if is_int4(matrix.tensors["weight"]) else ops.quantize
+        inputs = self._like(x, -(-matrix.layout.inputs // ops.GROUP), ops.INPUT_GROUP_BYTES, dtype=torch.uint8)
+        self._emit(quantize(x.count, x.data, matrix.tensors["signs"], inputs.data))
+        return inputs
+
+    def _multiply(
+        self, inputs: Rows, matrix: Matrix, residual: Rows | None = None, bands: Tensor | None = None
+    ) -> Rows:
+        layout, weight, bias = matrix.layout, matrix.tensors["weight"], matrix.tensors.get("bias")
+        out = residual or self._like(inputs, layout.width)
+        epilogue = _GATES[layout.gate] if layout.gate else ops.Epilogue.ADD if residual else ops.Epilogue.STORE
+        multiply = ops.linear_float
+        if "signs" in matrix.tensors:
+            multiply = ops.linear_int4 if is_int4(weight) else ops.linear_int8
+        self._emit(multiply(inputs.count, inputs.data, weight, bias, layout.scale, epilogue, bands, out.data))
+        return out
 
     def _gather(self, count: Tensor, indices: Tensor, table: Tensor, scale: float = 1.0) -> Rows:
         out = Rows(count, self._buffers, (len(indices), table.shape[1]), torch.float32)
