@@ -31,3 +31,11 @@ pytest_test(
     slow = True,
     deps = [":support"],
 )
+
+pytest_test(
+    name = "device_test",
+    timeout = "long",
+    srcs = ["test_gpu.py"],
+    hardware = ["gpu"],
+    deps = [":support"],
+)

@@ -57,3 +57,11 @@ pytest_test(
     slow = True,
     deps = [":conftest"],
 )
+
+pytest_test(
+    name = "device_test",
+    timeout = "long",
+    srcs = ["test_gpu.py"],
+    hardware = ["gpu"],
+    deps = [":conftest"],
+)

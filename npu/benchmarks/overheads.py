@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import psutil
@@ -25,11 +26,12 @@ def main(argv: list[str]) -> None:
     options = command.parse(Options, argv, "overheads [flags]")
     _outside_kernels(options)
     print("\n| Work | Size | Seconds | New memory, MB |\n|---|--:|--:|--:|")
-    for name, size, job in (
+    jobs: tuple[tuple[str, int, Callable[[int], tuple[list[list[int]], int]]], ...] = (
         ("Tokens in one prompt", 400, lambda n: ([[7] * n], 1)),
         ("Requests decoding 32 tokens together", 6, lambda n: ([[index] for index in range(n)], 32)),
         ("Requests of 2 tokens, queued", 100, lambda n: ([[index] for index in range(n)], 2)),
-    ):
+    )
+    for name, size, job in jobs:
         for count in (size, 10 * size):
             print(f"| {name} | {count:,} | {_cost(LLM(options.model), *job(count))} |", flush=True)
 

@@ -6,14 +6,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 
 from treadle.engine.drafting import try_sample
 from treadle.parallel.plan import Plan
 from treadle.parallel.ranks import Ranks
 from treadle.parallel.relay import Relay
-from treadle.step import Draw, Logits, RunStep, Step, Tokens
+from treadle.step import Draw, RunStep, Step
 from treadle_common.errors import TreadleError
+
+Results = npt.NDArray[Any]
+"""Tokens if the step has draws, and else logits."""
 
 
 class Crew:
@@ -40,7 +44,7 @@ class Crew:
         self.is_in_step = False
         """Stays set if a step is cut short, after which the ranks no longer agree on what comes next."""
 
-    def lead(self, program: str, step: Step) -> Logits | Tokens:
+    def lead(self, program: str, step: Step) -> Results:
         """With the program bound, a `RunStep` for rank 0."""
         self.tell("step", program, vars(step))
         self.is_in_step = True
@@ -68,14 +72,14 @@ class Crew:
                 self.ranks.send_to_first(torch.from_numpy(result))
         return list(message)
 
-    def _run(self, program: str, parts: Sequence[Step]) -> Logits | Tokens:
+    def _run(self, program: str, parts: Sequence[Step]) -> Results:
         own, lanes = parts[self._replica], self._programs[program]
         if len(lanes) == 1 or not any(_is_worth_halving(part) for part in parts):
             return self._run_one(lanes[0], own)
         first, second = (functools.partial(self._run_one, *each) for each in zip(lanes, _halves(own), strict=True))
         return np.concatenate(self._relay.run(first, second))
 
-    def _run_one(self, run_step: RunStep, step: Step) -> Logits | Tokens:
+    def _run_one(self, run_step: RunStep, step: Step) -> Results:
         result = self._room_for(step)
         if step.token_ids:
             given: Any = run_step(step)
@@ -86,7 +90,7 @@ class Crew:
             run_step(Step([0], [0], [0], [self._spare_page]))
         return result
 
-    def _room_for(self, step: Step) -> Any:
+    def _room_for(self, step: Step) -> Results:
         rows = len(step.output_rows)
         return np.empty((rows, self._vocabulary), np.float32) if step.draws is None else np.empty(rows, np.int64)
 

@@ -21,7 +21,7 @@ from treadle.parallel.ranks import Ranks
 from treadle.parallel.relay import Relay
 from treadle.parallel.sharding import shard
 from treadle.parallel.teams import Teams
-from treadle.placement import Seat, formats_for, make_backend, place, report
+from treadle.placement import Placement, Seat, formats_for, make_backend, place, report
 from treadle.prompts import Prompts
 from treadle.settings import Settings
 from treadle.source import Source, open_source
@@ -32,6 +32,8 @@ _OPERATORS = ("embed", "rms_norm", "linear", "linear_heads", "route", "experts",
 
 class Runtime:
     """With several ranks, each makes one. Only rank 0 steps its engine, while the others call `crew.follow`."""
+
+    placement: Placement
 
     def __init__(
         self,
@@ -99,7 +101,7 @@ class Runtime:
         self._draft: Source | None = open_draft_model(settings, source)
         spec = source.spec if settings.drafter == "mtp" else dataclasses.replace(source.spec, predictor=None)
         self._spec = shard(spec, settings.plan, seat.rank, formats_for(settings, source.dtype).int8)
-        self.placement = place(self._spec, source.dtype, settings, seat, self._draft and self._draft.spec)
+        self.placement = place(self._spec, source.dtype, settings, seat, self._draft.spec if self._draft else None)
 
     @property
     def _has_experts(self) -> bool:

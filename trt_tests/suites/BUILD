@@ -98,3 +98,11 @@ pytest_test(
     ],
     deps = [":models"],
 )
+
+pytest_test(
+    name = "tiny_grok_device_test",
+    timeout = "long",
+    srcs = ["test_tiny_grok_gpu.py"],
+    hardware = ["gpu"],
+    deps = [":models"],
+)

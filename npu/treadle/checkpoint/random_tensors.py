@@ -28,6 +28,6 @@ class RandomTensors(Tensors):
     def floats(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
         # Drawing billions of numbers would take minutes, and repeating a few takes seconds.
         pool = torch.randn(_POOL, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())), device="cpu")
-        pool = pool / shape[-1] ** 0.5 + ("norm" in name)
+        pool.div_(shape[-1] ** 0.5).add_(int("norm" in name))
         count = math.prod(shape)
         return pool.bfloat16().repeat(-(-count // _POOL))[:count].view(shape)

@@ -76,7 +76,8 @@ class Engine:
         return tokens
 
     def _run(self, chunks: list[tuple[Request, int]]) -> int:
-        step, draws, outputs = Step(replica_tokens=[0] * len(self._schedulers)), [], []
+        step, outputs = Step(replica_tokens=[0] * len(self._schedulers)), []
+        draws: list[Any] = []
         for request, count in chunks:
             start, end = request.computed, request.computed + count
             outputs.append(max(end - request.wanted, 0))
@@ -84,7 +85,7 @@ class Engine:
                 request.replica, request.token_ids[start:end] + request.drafts, start, request.pages, outputs[-1]
             )
             draws += map(request.draw, range(request.wanted + 1, end + 1))
-        step.draws = None if None in draws else draws  # type: ignore[assignment]
+        step.draws = None if None in draws else draws
         results = self._run_step(step)
         self.steps += 1
 

@@ -56,7 +56,11 @@ class Decoder:
         return hidden, self._backend.rope_angles(batch, self._frequencies, spec.rope.magnitude)
 
     def _show(self, hidden: Rows, keep: Callable[[torch.Tensor], None]) -> None:
-        self._backend.apply(lambda rows: keep(rows) or (), [hidden], [])
+        def show(rows: torch.Tensor) -> list[torch.Tensor]:
+            keep(rows)
+            return []
+
+        self._backend.apply(show, [hidden], [])
 
     def _logits(self, hidden: Rows) -> Rows:
         return self._teams.head.side_by_side(

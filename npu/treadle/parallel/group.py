@@ -31,7 +31,7 @@ class Group:
         incoming = outgoing.new_empty(sum(sizes))
         splits = list(sizes), [tensor.numel() for tensor in sent]
         self._run(distributed.all_to_all_single, incoming, outgoing, *splits)
-        return incoming.split(list(sizes))
+        return torch.split(incoming, list(sizes))
 
     def total(self, partial: Tensor) -> Tensor:
         """The sum of the members' tensors."""

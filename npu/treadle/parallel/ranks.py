@@ -119,10 +119,11 @@ def _join(member: Membership) -> None:
             for library in ("GLOO", "NCCL"):
                 os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
             listener = socket.create_server((member.address, member.port)).detach() if hosts_store else None
-        store = distributed.TCPStore(
+        store = distributed.TCPStore(  # type: ignore[attr-defined]
             member.address, member.port, member.world_size, hosts_store, _JOIN_TIME, master_listen_fd=listener
         )
-        attempt = distributed.PrefixStore(f"treadle/{os.getenv('TORCHELASTIC_RESTART_COUNT')}", store)
+        prefix = f"treadle/{os.getenv('TORCHELASTIC_RESTART_COUNT')}"
+        attempt = distributed.PrefixStore(prefix, store)  # type: ignore[attr-defined]
         distributed.init_process_group("gloo", store=attempt, rank=member.rank, world_size=member.world_size)
         atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
     except (OSError, RuntimeError) as error:
