@@ -24,7 +24,6 @@ from treadle.quant import int4, int8
 from treadle.settings import Quant, Settings
 from treadle.source import VOCAB_FILE, Source
 from treadle.step import Limits
-from treadle.text.tokenizer import load_tokenizer
 from treadle_common import atomic
 from treadle_common.errors import UserError
 
@@ -123,7 +122,7 @@ def _write(
     prepare: Callable[[], Sequence[NamedTensors]],
 ) -> None:
     """`prepare` gives each rank's tensors. It may take long, so it is called once `output` is known to be usable."""
-    load_tokenizer(source.folder, source.vocab_file)  # A broken one is refused before the long work.
+    source.tokenizer()  # A broken one is refused before the long work.
     small_files = {name: source.folder / name for name in SMALL_FILES if (source.folder / name).exists()}
     small_files |= {VOCAB_FILE: source.vocab_file} if source.vocab_file else {}
     formats = formats_for(settings, source.dtype)

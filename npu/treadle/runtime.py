@@ -105,8 +105,7 @@ class Runtime:
 
     @property
     def _has_experts(self) -> bool:
-        layers = [*self._spec.layers, *([self._spec.predictor.layer] if self._spec.predictor else [])]
-        return any(isinstance(layer.feed_forward, MixtureSpec) for layer in layers)
+        return any(isinstance(layer.feed_forward, MixtureSpec) for layer in self._spec.all_layers)
 
     @property
     def _in_lockstep(self) -> bool:

@@ -11,7 +11,6 @@ from treadle.placement import Seat, make_backend, place
 from treadle.settings import Settings
 from treadle.source import Source
 from treadle.step import Draw, Step, pages_for
-from treadle.text.tokenizer import load_tokenizer
 
 SEQUENCES, LENGTH = 32, 256
 _AT_ONCE = 16  # Enough to hide the reading of the weights. More would only enlarge the cache.
@@ -27,7 +26,7 @@ def sample_text(source: Source, threads: int) -> list[list[int]]:
     with source.progress("Loading weights"):
         run = backend.prepare(Decoder(spec, source.weights(backend)).forward)
 
-    tokenizer = load_tokenizer(source.folder, source.vocab_file)
+    tokenizer = source.tokenizer()
     opening = [token for token in tokenizer.encode("")[:1] if token < spec.vocabulary]
     sequences = [[*opening, chance.randrange(spec.vocabulary)][:length] for _ in range(SEQUENCES)]
     with progress.bar("Writing text to calibrate on", SEQUENCES * (length - len(sequences[0])), "token") as bar:
@@ -43,10 +42,7 @@ def sample_text(source: Source, threads: int) -> list[list[int]]:
 
 def step_for(sequences: Sequence[Sequence[int]], start: int, length: int) -> Step:
     """Runs the sequences from `start` on, each in pages for `length` tokens, and asks for their last logits."""
-    step = Step(page_tables=list(range(len(sequences) * pages_for(length))))
+    step, pages = Step(), pages_for(length)
     for index, sequence in enumerate(sequences):
-        step.token_ids += sequence[start:]
-        step.positions += range(start, len(sequence))
-        step.table_starts += [index * pages_for(length)] * (len(sequence) - start)
-        step.output_rows.append(len(step.token_ids) - 1)
+        step.append(0, sequence[start:], start, range(index * pages, (index + 1) * pages), outputs=1)
     return step

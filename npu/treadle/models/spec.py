@@ -158,10 +158,14 @@ class Spec:
         return self.embedding.shape[1]
 
     @property
+    def all_layers(self) -> list[LayerSpec]:
+        """With the MTP layer, if there is one."""
+        return [*self.layers, *([self.predictor.layer] if self.predictor else [])]
+
+    @property
     def cached_values(self) -> int:
         """For each token."""
-        layers = [*self.layers, *([self.predictor.layer] if self.predictor else [])]
-        return sum(layer.attention.cached_values for layer in layers)
+        return sum(layer.attention.cached_values for layer in self.all_layers)
 
     @property
     def vocabulary(self) -> int:
