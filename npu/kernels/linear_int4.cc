@@ -1,6 +1,7 @@
 // Products of int8 inputs and int4 weights. A group's scaled dot product is an exact integer on every instruction set.
 #include "npu/kernels/int4_format.h"
 #include "npu/kernels/linear.h"
+#include "npu/kernels/quad.h"
 #include "npu/kernels/quantize.h"
 
 namespace treadle {
@@ -33,12 +34,7 @@ TREADLE_INLINE void DotGroup(const InputGroup* x, int64_t stride, const Int4Grou
         const __m256i low = unpack(0), high = unpack(1);
         TREADLE_UNROLL
         for (int r = 0; r < kRows; ++r) {
-          const __m256i inputs = _mm256_set1_epi32(Read<int32_t>(x[r * stride].values + (2 * octet + nibble) * kQuad));
-          // The empty statements stop the compiler from regrouping the sums, which spills every register.
-          halves[r][2 * p] = _mm256_add_epi16(halves[r][2 * p], _mm256_maddubs_epi16(low, inputs));
-          asm volatile("" : "+x"(halves[r][2 * p]));
-          halves[r][2 * p + 1] = _mm256_add_epi16(halves[r][2 * p + 1], _mm256_maddubs_epi16(high, inputs));
-          asm volatile("" : "+x"(halves[r][2 * p + 1]));
+          AddQuad(x[r * stride].values + (2 * octet + nibble) * kQuad, low, high, halves[r] + 2 * p);
         }
       }
     }
@@ -59,21 +55,15 @@ TREADLE_INLINE void DotGroup(const InputGroup* x, int64_t stride, const Int4Grou
 template <int kRows, int kPanels, typename Add>
 TREADLE_INLINE void DotGroup(const InputGroup* x, int64_t stride, const Int4Group* const (&weights)[kPanels],
                              [[maybe_unused]] int64_t ahead, Add add) {
-  using Words = uint16_t __attribute__((vector_size(16)));
-  using Pairs = uint32_t __attribute__((vector_size(16)));
-  constexpr int kParts = kPanel * kQuad / sizeof(Words);
-  const auto splat = [](const void* pair) { return (Words)(Pairs{} + Read<uint32_t>(pair)); };
   for (int r = 0; r < kRows; ++r) {
     for (int p = 0; p < kPanels; ++p) {
       Words halves[kParts];
-      for (Words& half : halves) half = splat(x[r * stride].corrections[0]);
+      for (Words& half : halves) half = SplatPair(x[r * stride].corrections[0]);
       for (int quad = 0; quad < kGroup / kQuad; ++quad) {
-        const Words inputs = splat(x[r * stride].values + quad * kQuad);
-        const Words even = ((inputs & 0xff) ^ 0x80) - 0x80, odd = ((inputs >> 8) ^ 0x80) - 0x80;
-        for (int part = 0; part < kParts; ++part) {
-          const Words levels = Read<Words>(weights[p]->levels[quad / 2] + part * kPanel / kParts) >> quad % 2 * 4;
-          halves[part] += (levels & 15) * even + (levels >> 8 & 15) * odd;
-        }
+        const auto bytes = [&](int part) {
+          return Read<Words>(weights[p]->levels[quad / 2] + part * kPanel / kParts) >> quad % 2 * 4 & 0x0f0f;
+        };
+        AddQuad(x[r * stride].values + quad * kQuad, bytes, halves);
       }
       for (int v = 0; v < kPanelVectors; ++v) {
         const U8 both = Read<U8>(halves + 2 * v);

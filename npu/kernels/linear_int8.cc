@@ -1,5 +1,6 @@
 // Products of int8 inputs and int8 weights. A group's dot product is an exact integer on every instruction set.
 #include "npu/kernels/linear.h"
+#include "npu/kernels/quad.h"
 #include "npu/kernels/quantize.h"
 
 namespace treadle {
@@ -30,12 +31,7 @@ TREADLE_INLINE void DotRun(const InputGroup* x, const WeightGroup* weight, int64
       const __m256i low = Read<__m256i>(weights), high = Read<__m256i>(weights + kLanes);
       TREADLE_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const __m256i inputs = _mm256_set1_epi32(Read<int32_t>(x[r * stride].values + quad * kQuad));
-        // The empty statements stop the compiler from regrouping the sums, which spills every register.
-        chains[r][2 * p] = _mm256_add_epi16(chains[r][2 * p], _mm256_maddubs_epi16(low, inputs));
-        asm volatile("" : "+x"(chains[r][2 * p]));
-        chains[r][2 * p + 1] = _mm256_add_epi16(chains[r][2 * p + 1], _mm256_maddubs_epi16(high, inputs));
-        asm volatile("" : "+x"(chains[r][2 * p + 1]));
+        AddQuad(x[r * stride].values + quad * kQuad, low, high, chains[r] + 2 * p);
       }
     }
   }
@@ -52,21 +48,15 @@ TREADLE_INLINE void DotRun(const InputGroup* x, const WeightGroup* weight, int64
 template <int kRows, int kPanels>
 TREADLE_INLINE void DotRun(const InputGroup* x, const WeightGroup* weight, int64_t stride, int run,
                            [[maybe_unused]] int64_t ahead, I8 (&dots)[kRows][kPanels * kPanelVectors]) {
-  using Words = uint16_t __attribute__((vector_size(16)));
-  using Pairs = uint32_t __attribute__((vector_size(16)));
-  constexpr int kParts = kPanel * kQuad / sizeof(Words);
-  const auto splat = [](const void* pair) { return (Words)(Pairs{} + Read<uint32_t>(pair)); };
   for (int r = 0; r < kRows; ++r) {
     for (int p = 0; p < kPanels; ++p) {
       Words chains[kParts];
-      for (Words& chain : chains) chain = splat(x[r * stride].corrections[run]);
+      for (Words& chain : chains) chain = SplatPair(x[r * stride].corrections[run]);
       for (int quad = FirstQuad(run); quad < FirstQuad(run + 1); ++quad) {
-        const Words inputs = splat(x[r * stride].values + quad * kQuad);
-        const Words even = ((inputs & 0xff) ^ 0x80) - 0x80, odd = ((inputs >> 8) ^ 0x80) - 0x80;
-        for (int part = 0; part < kParts; ++part) {
-          const Words weights = Read<Words>(weight[p * stride].values[quad] + part * kPanel / kParts);
-          chains[part] += (weights & 0xff) * even + (weights >> 8) * odd;
-        }
+        const auto bytes = [&](int part) {
+          return Read<Words>(weight[p * stride].values[quad] + part * kPanel / kParts);
+        };
+        AddQuad(x[r * stride].values + quad * kQuad, bytes, chains);
       }
       for (int v = 0; v < kPanelVectors; ++v) {
         const U8 both = Read<U8>(chains + 2 * v);
