@@ -90,7 +90,9 @@ def test_mtp_drafts_against_transformers(folders, monkeypatch, backend):
     from transformers.modeling_layers import MtpModel
 
     seen, draft = [], drafting.ModelDrafter.draft
-    monkeypatch.setattr(drafting, "sample", lambda logits, _: seen[-1][1].append(logits.copy()) or int(logits.argmax()))
+    monkeypatch.setattr(
+        drafting, "try_sample", lambda logits, _: seen[-1][1].append(logits.copy()) or int(logits.argmax())
+    )
 
     def spy(self, batch):
         seen.append((list(batch[0].request.token_ids), []))

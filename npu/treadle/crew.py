@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from treadle.engine.drafting import try_sample
+from treadle.engine.sampler import try_sample
 from treadle.parallel.plan import Plan
 from treadle.parallel.ranks import Ranks
 from treadle.parallel.relay import Relay

@@ -6,19 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from treadle.engine.request import Request
-from treadle.engine.sampler import sample
-from treadle.step import Draw, Logits, RunStep, Step
-from treadle_common.errors import TreadleError
+from treadle.engine.sampler import try_sample
+from treadle.step import Draw, RunStep, Step
 
 _GREEDY = Draw(0.0, 0, 1.0, 0.0)
-
-
-def try_sample(logits: Logits, draw: Draw) -> int:
-    """-1 if the logits are not finite, as from a device."""
-    try:
-        return sample(logits, draw)
-    except TreadleError:
-        return -1
 
 
 class Progress(NamedTuple):

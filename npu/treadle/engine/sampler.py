@@ -32,22 +32,34 @@ def sample(logits: Logits, draw: Draw) -> int:
     np.maximum(weights, np.float32(max(-80 * draw.temperature, -1e38)), out=weights)
     weights *= np.float32(1 / draw.temperature)
     np.exp(weights, out=weights)
-    if draw.top_p < 1:
-        nucleus = _nucleus(weights, draw.top_p)
-        ids, weights = nucleus if ids is None else ids[nucleus], weights[nucleus]
-    totals = weights.cumsum(dtype=np.float64)
+    if draw.top_p < 1 and ids is None:
+        ids = _nucleus(weights, draw.top_p)
+        totals = weights[ids].cumsum(dtype=np.float64)
+    else:
+        totals = weights.cumsum(dtype=np.float64)
+        if draw.top_p < 1:  # The top k are sorted, so their nucleus is a prefix.
+            totals = totals[: totals.searchsorted(draw.top_p * totals[-1]) + 1]
     drawn = int(totals.searchsorted(draw.noise * totals[-1], side="right"))
     return drawn if ids is None else int(ids[drawn])
 
 
+def try_sample(logits: Logits, draw: Draw) -> int:
+    """-1 if the logits are not finite, as from a device."""
+    try:
+        return sample(logits, draw)
+    except TreadleError:
+        return -1
+
+
 def likeliest(logits: Logits, count: int) -> npt.NDArray[np.intp]:
     """The ids of the `count` largest logits, largest first."""
-    # The maxima of `count` disjoint slices are `count` logits, so the smallest of them is a cheap lower bound.
-    bound = logits[: len(logits) // count * count].reshape(count, -1).max(axis=1).min()
-    ids = np.flatnonzero(logits >= bound)
-    if len(ids) > 4 * count:
-        ids = ids[logits[ids] >= np.partition(logits[ids], -count)[-count]]
-    return ids[np.argsort(-logits[ids], kind="stable")[:count]]
+    # The maxima of columns give a cheap bound that few more than `count` pass. Those of rows would give a loose one,
+    # because a vocabulary's common tokens are neighbours.
+    columns = min(max(1024, 4 * count), len(logits))
+    maxima = np.maximum.reduce(logits[: len(logits) // columns * columns].reshape(-1, columns))
+    maxima.partition(-count)
+    (ids,) = (logits >= maxima[-count]).nonzero()
+    return ids[(-logits[ids]).argsort(kind="stable")[:count]]
 
 
 def _nucleus(weights: Logits, share: float) -> npt.NDArray[np.intp]:
