@@ -5,6 +5,7 @@ import dataclasses
 from treadle.parallel.plan import Plan
 from treadle.settings import DrafterName, Settings
 from treadle.source import Source, open_source
+from treadle.text.tokenizer import Tokenizer
 from treadle_common.errors import UserError
 
 _SAMPLE = "A draft model's 1,024 tokens \u2014 na\u00efve or not \u2014 must mean\n\tthe same: \u540c\u3058."
@@ -32,8 +33,9 @@ def open_draft_model(settings: Settings, source: Source) -> Source | None:
         return None
     draft = open_source(settings.draft_model_path, None, source.vocab_file, random_weights=settings.random_weights)
     draft.settle(dataclasses.replace(settings, plan=Plan(), max_context=None))
-    if not settings.random_weights:
-        ours, theirs = (each.tokenizer().encode(_SAMPLE, False) for each in (source, draft))
-        if ours != theirs:
-            raise UserError(f"{draft.name} has another tokenizer than {source.name}, so it cannot draft for it")
     return dataclasses.replace(draft, spec=dataclasses.replace(draft.spec, predictor=None))
+
+
+def check_tokenizer(draft: Source, model_name: str, tokenizer: Tokenizer) -> None:
+    if draft.tokenizer().encode(_SAMPLE, False) != tokenizer.encode(_SAMPLE, False):
+        raise UserError(f"{draft.name} has another tokenizer than {model_name}, so it cannot draft for it")

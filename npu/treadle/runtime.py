@@ -10,7 +10,7 @@ import torch
 from treadle.backends.interface import Backend
 from treadle.configure import report_unused
 from treadle.crew import Crew
-from treadle.drafters import choose_drafter, open_draft_model
+from treadle.drafters import check_tokenizer, choose_drafter, open_draft_model
 from treadle.engine.drafting import Drafter, Lookup, ModelDrafter
 from treadle.engine.engine import Engine
 from treadle.measure.trace import Trace
@@ -48,16 +48,19 @@ class Runtime:
         seat = Seat(ranks.rank, ranks.local_rank, *ranks.neighbours()) if ranks else Seat()
         with together():
             self._open(model, settings, revision, vocab_file, seat)
+        groups = {}
         if ranks:
             # One scheduler hands out pages for all.
             limits = self.placement.limits
             pages, context = map(min, zip(*ranks.pool([limits.pages, limits.context]), strict=True))
             limits = dataclasses.replace(limits, pages=pages, context=context)
             self.placement = dataclasses.replace(self.placement, limits=limits)
-        relay = Relay(self.placement.device)
-        groups = ranks.groups(plan, self.placement.device, relay.pause) if ranks else {}
+            relay = Relay(self.placement.device)
+            groups = ranks.groups(plan, self.placement.device, relay.pause)
         with together(), self.source.tensors.checked_ahead(self.placement.threads):
             self.prompts = Prompts(self.source, self.placement.limits.context)
+            if self._draft and not settings.random_weights:
+                check_tokenizer(self._draft, self.source.name, self.prompts.tokenizer)
             self.trace = self.settings.trace_folder and Trace(self.settings.trace_folder, seat.rank)
             backend = self._make_backend()
             if self.trace:

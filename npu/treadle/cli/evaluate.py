@@ -37,9 +37,8 @@ def run(argv: list[str]) -> None:
     options = command.parse(Options, argv, "treadle eval --model NAME_OR_FOLDER --text-file PATH [flags]")
     # With a baseline, which is the one that may come from the hub, --revision is the baseline's.
     flags = dataclasses.replace(options.model, revision=None if options.baseline else options.model.revision)
-    flags.lead()
-    text, size = read_text(options.text_file), options.window
-    llm = flags.load()
+    llm, text = flags.load_with_input(lambda: read_text(options.text_file))
+    size = options.window
     if llm._runtime.source.manifest and not options.baseline:
         raise UserError(f"{llm._runtime.source.name} is converted; name the model that it came from with --baseline")
     if size > llm.max_context:

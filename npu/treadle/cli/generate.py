@@ -39,11 +39,10 @@ class Options:
 
 def run(argv: list[str]) -> None:
     options = command.parse(Options, argv, "treadle generate --model NAME_OR_FOLDER --prompt TEXT [flags]")
-    options.model.lead(uses=[*RECIPE_REQUEST_KEYS])
     settings = options.model.configured[1]
-    texts, sampling = _prompts(options), options.sampling.over(settings.sampling)
+    sampling = options.sampling.over(settings.sampling)
     is_chat = settings.chat if options.chat is None else options.chat
-    llm = options.model.load(uses=[*RECIPE_REQUEST_KEYS])
+    llm, texts = options.model.load_with_input(lambda: _prompts(options), uses=[*RECIPE_REQUEST_KEYS])
     prompts = [_prompt(llm, text, is_chat, settings.prompt_cap) for text in texts]
     watch = Stopwatch(llm._engine)
     # On a terminal the answers show the progress, and a bar would draw over them.

@@ -4,10 +4,10 @@ import contextlib
 import dataclasses
 import functools
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from treadle.cli import ranks
 from treadle.configure import PathLike, configure
@@ -17,6 +17,8 @@ from treadle_common.flags import flag
 if TYPE_CHECKING:
     from treadle.llm import LLM
     from treadle.runtime import Runtime
+
+T = TypeVar("T")
 
 RECIPE_REQUEST_KEYS = {
     "prompt_cap": "input_truncated_len",
@@ -73,31 +75,24 @@ class ModelFlags(SourceFlags):
         flags = {name: getattr(self, name) for name in ModelFlags.__dataclass_fields__}
         return configure(**{name: flags[name] for name in flags.keys() - {"revision", "vocab_file"}})
 
-    def lead(self, uses: Sequence[str] = ()) -> None:
-        """With several ranks, loads the model and returns only in rank 0. Call it before reading any input."""
-        if self.configured[1].plan.world_size > 1:
-            self.runtime(uses=uses)
-
     def runtime(self, grace: float = 0, uses: Sequence[str] = ()) -> "Runtime":
         """`uses` names those of RECIPE_REQUEST_KEYS on which the command acts. See `ranks.lead` for `grace`."""
-        if not self._opened:
-            model, settings = self.configured
-            plain = Settings()
-            idle = [
-                key
-                for name, key in RECIPE_REQUEST_KEYS.items()
-                if name not in uses and getattr(settings, name) != getattr(plain, name)
-            ]
-            # A command that cuts prompts does so itself.
-            settings = dataclasses.replace(settings, prompt_cap=None, unused=[*settings.unused, *idle])
+        model, settings = self.configured
+        plain = Settings()
+        idle = [
+            key
+            for name, key in RECIPE_REQUEST_KEYS.items()
+            if name not in uses and getattr(settings, name) != getattr(plain, name)
+        ]
+        # A command that cuts prompts does so itself.
+        settings = dataclasses.replace(settings, prompt_cap=None, unused=[*settings.unused, *idle])
 
-            def load() -> "Runtime":
-                with _uncollected():
-                    from treadle.runtime import Runtime  # A process that only starts ranks need not wait for torch.
-                return Runtime(model, settings, self.revision, self.vocab_file)
+        def load() -> "Runtime":
+            with _uncollected():
+                from treadle.runtime import Runtime  # A process that only starts ranks need not wait for torch.
+            return Runtime(model, settings, self.revision, self.vocab_file)
 
-            self._opened.append(ranks.lead(settings.plan.world_size, load, grace))
-        return self._opened[0]
+        return ranks.lead(settings.plan.world_size, load, grace)
 
     def load(self, uses: Sequence[str] = ()) -> "LLM":
         runtime = self.runtime(uses=uses)
@@ -106,9 +101,12 @@ class ModelFlags(SourceFlags):
 
         return LLM._leading(runtime)
 
-    @functools.cached_property
-    def _opened(self) -> list["Runtime"]:
-        return []
+    def load_with_input(self, read: Callable[[], T], uses: Sequence[str] = ()) -> tuple["LLM", T]:
+        """Reads first, so that bad input is refused at once; but with several ranks, only rank 0 may read a pipe."""
+        if self.configured[1].plan.world_size > 1:
+            return self.load(uses), read()
+        given = read()
+        return self.load(uses), given
 
 
 @contextlib.contextmanager
