@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -199,10 +200,22 @@ def test_two_ranks_hold_slices_of_it(made, tmp_path):
         assert distance(rounded, exact) < 1.2 * distance(logits(source, quant="int4"), exact)
 
 
+CONVERT_AND_PRINT_PEAK = """
+import sys, torch
+peak = lambda: int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024
+before = peak()
+from treadle.cli import convert
+convert.run(["--quant=int4", "--model", sys.argv[1], "--output-dir", sys.argv[2]])
+print(peak() - before)
+"""
+
+
 @pytest.mark.slow
-def test_a_real_model_errs_far_less_once_calibrated(tmp_path):
-    source = real_model.folder()
-    checkpoint = convert_to_int4(source, tmp_path / "checkpoint")
+def test_a_real_model_calibrates_in_bounded_memory_and_errs_far_less(tmp_path):
+    source, checkpoint = real_model.folder(), tmp_path / "checkpoint"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    peak = subprocess.check_output([sys.executable, "-c", CONVERT_AND_PRINT_PEAK, source, checkpoint], env=environment)
+    assert int(peak.split()[-1]) < 3 * 113e6 + 200e6  # What any conversion may take, by its largest tensor in float32.
     assert sum(path.stat().st_size for path in checkpoint.iterdir()) < 91_726_880  # llama.cpp's Q4_0 file.
     ids = LLM(source).encode(json.__doc__)[:512]
     exact = logits(source, ids, quant="none", dtype="float32").log_softmax(-1)

@@ -4,6 +4,7 @@ The inputs have passed through the matrices that are already fitted, as they wil
 matrix's float weights and statistics are in memory at a time, and nothing here knows one family from another.
 """
 
+import ctypes
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -123,6 +124,7 @@ class _FittingBackend(ReferenceBackend):
         """`index` must be the next of the stack."""
         assert isinstance(matrix, _Unread)
         assert matrix.spec
+        _trim_heap()
         projections, layout = next(matrix.stack), matrix.layout
         weights = torch.cat([each.weight for each in projections if isinstance(each.weight, Tensor)])
         fitted, start, restored = gptq.fit(self._kernels, weights, x), 0, []
@@ -136,6 +138,11 @@ class _FittingBackend(ReferenceBackend):
         for rows, out in zip(x.split(_ROWS_AT_ONCE), y.split(_ROWS_AT_ONCE), strict=True):
             out.copy_(super().linear(rows, one))
         return y
+
+
+def _trim_heap() -> None:
+    """Activations leave holes that glibc neither fills nor returns, and the process would grow with every layer."""
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def _room_for(linear: Linear) -> int4.Int4Weight:
