@@ -21,6 +21,7 @@ pytest_test(
         "test_answers.py",
         "test_bench.py",
         "test_refusals.py",
+        "test_slow_clients.py",
     ],
     deps = [
         ":served",

@@ -16,6 +16,12 @@ MAX_TOP_LOGPROBS = 20
 MAX_LOGPROBS = 2_000_000
 """In one reply, which is held in memory."""
 
+CLIENT_SECONDS = 75
+"""For each of: a request's headers, its body, and a reply that lies unread.
+
+It is longer than clients keep an idle connection, so that none sends on one that is being closed.
+"""
+
 PARTING_SECONDS = 2
 """After the grace time: for the last errors to be written, and again for the last step to end."""
 

@@ -45,7 +45,7 @@ class Grammars:
         keys = sum(len(part) for level in parts for part in level if isinstance(part, dict))
         if keys > config.MAX_SCHEMA_KEYS:
             raise _refusal(f"the schema has {keys} keys, and the limit is {config.MAX_SCHEMA_KEYS}")
-        if isinstance(schema, dict) and "x-guidance" in schema:
+        if "x-guidance" in schema:
             raise _refusal("x-guidance is not supported, since it could loosen the schema")
         if len(text := json.dumps(schema, separators=(",", ":"))) > config.MAX_SCHEMA_BYTES:
             raise _refusal(f"the schema has {len(text)} bytes, and the limit is {config.MAX_SCHEMA_BYTES}")

@@ -1,16 +1,17 @@
-"""Listens, and ends well: on a signal within the grace time, and at once if the engine fails."""
+"""Listens, drops stalled clients, and ends well: on a signal within the grace time, and at once if the engine fails."""
 
 import asyncio
 import signal
 import socket
 import threading
+import time
 from types import FrameType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import uvicorn
 
 from treadle.server.app import Api
-from treadle.server.config import PARTING_SECONDS, Config
+from treadle.server.config import CLIENT_SECONDS, PARTING_SECONDS, Config
 from treadle.server.errors import ApiError
 from treadle.server.grammar import STACK_BYTES
 from treadle.server.metrics import Metrics
@@ -29,6 +30,8 @@ def listen(host: str, port: int) -> socket.socket:
         raise UserError(f"cannot listen on {host} port {port}: {error}; choose another --host or --port") from error
     # Connections inherit it. Without it, a token could wait for the client to acknowledge the one before.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # A client that stopped reading, or vanished, would otherwise keep its places in the queue.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, CLIENT_SECONDS * 1000)
     return listener
 
 
@@ -38,6 +41,7 @@ class Server(uvicorn.Server):
         self.worker = Worker(runtime.engine, metrics)
         self.was_interrupted = False
         self._grace = config.grace_seconds
+        self._awaited_since: dict[tuple[Any, ...], float] = {}
         super().__init__(
             uvicorn.Config(
                 Api(runtime.prompts, runtime.source.folder, self.worker, metrics, config).app(),
@@ -48,8 +52,7 @@ class Server(uvicorn.Server):
                 access_log=False,
                 proxy_headers=False,
                 server_header=False,
-                # Longer than clients keep an idle connection, so that none sends on one that is being closed.
-                timeout_keep_alive=75,
+                timeout_keep_alive=CLIENT_SECONDS,
             )
         )
 
@@ -59,7 +62,21 @@ class Server(uvicorn.Server):
         await super().startup(sockets)
 
     async def on_tick(self, counter: int) -> bool:
+        if counter % 10 == 0:  # Once a second
+            self._close_slow_senders()
         return await super().on_tick(counter) or self.worker.failure is not None
+
+    def _close_slow_senders(self) -> None:
+        """uvicorn's own timer runs only from a reply to the next byte, so it sees no request that is left half sent."""
+        now, before, self._awaited_since = time.monotonic(), self._awaited_since, {}
+        for connection in list(self.server_state.connections):
+            request = getattr(connection, "cycle", None)
+            awaits_headers = request is None or request.response_complete
+            if request is None or awaits_headers or request.more_body:
+                wait = connection, request, awaits_headers
+                self._awaited_since[wait] = since = before.get(wait, now)
+                if now - since > CLIENT_SECONDS:
+                    connection.transport.close()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A second Ctrl-C ends the grace time. A second SIGTERM does not: a supervisor may pass one on twice."""
