@@ -55,6 +55,33 @@ def test_a_character_cut_by_the_limit_is_marked(tokenizer):
     assert "".join(stream(tokenizer, "c", "c語", cut=2)) == "c\ufffd"
 
 
+def pushed(tokenizer, ids):
+    text_stream = TextStream(tokenizer, tokenizer.encode("c"), ())
+    return "".join(text_stream.push([token_id], index + 1 == len(ids)) for index, token_id in enumerate(ids))
+
+
+def byte_ids(tokenizer, raw):
+    ids = {tokenizer.token_bytes(token_id): token_id for token_id in range(256)}
+    return [ids[bytes([byte])] for byte in raw]
+
+
+@pytest.mark.parametrize("run", [b"\xff", b"\x80", b"\xe8", None], ids=["invalid", "tail", "lead", "padding id"])
+def test_a_long_run_that_makes_no_character_takes_linear_work(tokenizer, run, monkeypatch):
+    ids = (byte_ids(tokenizer, run) if run else [9999]) * 2000 + tokenizer.encode("ac")[-1:]
+    lengths, decode = [], tokenizer.decode
+    monkeypatch.setattr(tokenizer, "decode", lambda ids, **kept: lengths.append(len(ids)) or decode(ids, **kept))
+    assert pushed(tokenizer, ids) == ("\ufffd" * 2000 if run else "") + "c"
+    assert sum(lengths) < 50 * len(ids)
+
+
+def test_characters_among_invalid_bytes_come_out_as_python_decodes_them(tmp_path):
+    tiny.write_tokenizer(tmp_path)
+    tokenizer, rng = load_tokenizer(tmp_path, None), random.Random(0)
+    parts = [b"\xff", b"\x80", b"\xe8", b"\xf0\x9f\x99", "\ufffd".encode(), "語".encode(), "🙂".encode()]
+    raw = b"".join(rng.choices(parts, weights=[9, 9, 9, 9, 9, 1, 1], k=5000))
+    assert pushed(tokenizer, byte_ids(tokenizer, raw)) == raw.decode(errors="replace")
+
+
 @pytest.mark.parametrize(
     ("answer", "stops", "text"),
     [

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from treadle.text.tokenizer import Tokenizer
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_MOST_PENDING = 32  # Tokens that the window may gain before it is cut, whole character or not.
+_UNFINISHED = 3  # The most bytes, and so tokens or replacement characters, in part of a character.
 
 
 class TextStream:
@@ -12,7 +14,7 @@ class TextStream:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str]) -> None:
         self.stopped = False
-        self._decode = tokenizer.decode
+        self._decode, self._token_bytes = tokenizer.decode, tokenizer.token_bytes
         self._stops = stops
         self._held = ""  # Decoded, but it could be the start of a stop string.
         # A token's text depends on what precedes it (SentencePiece drops a first space), so each is decoded in a window
@@ -44,9 +46,25 @@ class TextStream:
         if new and not text.endswith(_INCOMPLETE):
             del self._window[: self._new_from]
             self._new_from, self._dealt_with = len(self._window), len(self._decode(self._window))
-        elif token_ids and not self._decode(token_ids) and self._decode(token_ids, keep_special=True):
-            del self._window[-len(token_ids) :]  # Decoding skips special tokens, and a run of them would slow it.
+        elif token_ids and self._are_skipped(token_ids):
+            del self._window[-len(token_ids) :]  # A run of them would slow decoding.
+        elif len(self._window) - self._new_from > _MOST_PENDING:
+            new += self._cut_window(text[self._dealt_with :])
         return new
+
+    def _are_skipped(self, token_ids: Sequence[int]) -> bool:
+        """Special tokens and ids that pad the vocabulary are; a space that has no text at the start is not."""
+        if self._decode(token_ids):
+            return False
+        return bool(self._decode(token_ids, keep_special=True)) or not any(map(self._token_bytes, token_ids))
+
+    def _cut_window(self, marks: str) -> str:
+        """Of the replacement characters that end the window, returns those that no further byte can mend."""
+        del self._window[:-_UNFINISHED]
+        text = self._decode(self._window)
+        held = min(len(marks), len(text) - len(text.rstrip(_INCOMPLETE)), _UNFINISHED)
+        self._new_from, self._dealt_with = 0, len(text) - held
+        return marks[held:]
 
 
 def _overlap(text: str, stop: str) -> int:
