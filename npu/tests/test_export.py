@@ -16,6 +16,7 @@ import torch
 from npu.tests import tiny
 from treadle import LLM, Sampling, UserError
 from treadle.cli import build, convert, evaluate
+from treadle.source import open_source
 
 IDS = tiny.tokens(40)
 RELEASED = Path(__file__).parent / "formats"
@@ -117,6 +118,22 @@ def test_released_formats_still_open(name):
     recorded = json.loads((RELEASED / "expected.json").read_text())
     logits, expected = LLM(RELEASED / name).logits(recorded["token_ids"]), torch.tensor(recorded["logits"])
     assert (logits[:, : expected.shape[1]] - expected).std() < 0.1 * expected.std()
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("packed.lm_head.0.weight", None), ("model.embed_tokens.weight", None), ("model.embed_tokens.weight", (1, 1))],
+    ids=["missing", "checksum", "shape"],
+)
+def test_swapped_rank_files_are_named(tmp_path, name, shape):
+    engine = shutil.copytree(RELEASED / "engine_v2_ranks", tmp_path / "engine", copy_function=shutil.copyfile)
+    for rank in (0, 1):
+        file = f"weights.rank{rank}.safetensors"
+        shutil.copyfile(RELEASED / "engine_v2_ranks" / file, engine / f"weights.rank{1 - rank}.safetensors")
+    with pytest.raises(UserError, match=r"rank0\.safetensors holds the weights of rank 1, .* swapped"):
+        open_source(engine).tensors.read(name, shape)
+    with pytest.raises(UserError, match="lacks the tensor absent"):
+        open_source(RELEASED / "engine_v2_ranks").tensors.read("absent")
 
 
 def flip_a_bit(data):

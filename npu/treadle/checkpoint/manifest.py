@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import typing
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,6 +47,15 @@ class Manifest:
 
     def key(self, tensor: str, rank: int) -> str:
         return f"rank{rank}/{tensor}" if self._is_split else tensor
+
+    def rank_with(self, checksum_of: Callable[[str], int | None]) -> int | None:
+        """The rank, if any, whose every tensor has the checksum given for its name."""
+        for rank in range(self.engine.plan.world_size if self.engine and self._is_split else 0):
+            prefix = self.key("", rank)
+            own = {key.removeprefix(prefix): value for key, value in self.tensors.items() if key.startswith(prefix)}
+            if own and all(checksum_of(name) == value for name, value in own.items()):
+                return rank
+        return None
 
     @property
     def _is_split(self) -> bool:

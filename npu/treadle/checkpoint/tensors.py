@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import json
 import mmap
 from collections.abc import Callable, Iterator
@@ -134,12 +135,12 @@ class Tensors:
         """A view of the file."""
         tensor, entry = self._view(name), self._entries[name]
         if shape is not None and list(shape) != entry.shape:
-            raise UserError(f"{entry.path}: {name} has shape {entry.shape}, but config.json implies {list(shape)}")
+            raise self._fault(f"{entry.path}: {name} has shape {entry.shape}, but config.json implies {list(shape)}")
         if name not in self._seen:
             if manifest := self._manifest:
                 found = self._checksums[name].result() if name in self._checksums else checksum(tensor)
                 if found != manifest.tensors.get(manifest.key(name, self._rank)):
-                    raise UserError(f"{entry.path} is damaged: {name} has the wrong checksum; make it again")
+                    raise self._fault(f"{entry.path} is damaged: {name} has the wrong checksum; make it again")
             self._seen.add(name)
             self.on_read(tensor.nbytes)
         return tensor
@@ -171,7 +172,7 @@ class Tensors:
 
     def _stored_dtype(self, name: str) -> torch.dtype:
         if name not in self._entries:
-            raise UserError(f"{self._folder} lacks the tensor {name}, which its config.json calls for")
+            raise self._fault(f"{self._folder} lacks the tensor {name}, which its config.json calls for")
         if self._entries[name].dtype not in DTYPES:
             raise self._wrong_dtype(name)
         return DTYPES[self._entries[name].dtype]
@@ -180,6 +181,20 @@ class Tensors:
         dtype, entry = self._stored_dtype(name), self._entries[name]
         data = _map(entry.path, entry.span) if self._whole_engine is None else self._whole_engine[entry.span]
         return (data.clone() if entry.span.start % dtype.itemsize else data).view(dtype).view(entry.shape)
+
+    def _fault(self, symptom: str) -> UserError:
+        """Another rank's file shows as a missing tensor, a wrong shape or a wrong checksum, depending on the plan."""
+
+        @functools.cache
+        def checksum_of(name: str) -> int | None:
+            return checksum(self._view(name)) if name in self._entries and self._entries[name].dtype in DTYPES else None
+
+        if not self._manifest or (owner := self._manifest.rank_with(checksum_of)) in (None, self._rank):
+            return UserError(symptom)
+        return UserError(
+            f"{self._folder / self._manifest.weights_file(self._rank)} holds the weights of rank {owner}, so the "
+            "ranks' files were swapped or renamed; give each its own name back, or build the engine again"
+        )
 
     def _wrong_dtype(self, name: str) -> UserError:
         entry = self._entries[name]
