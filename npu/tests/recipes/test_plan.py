@@ -138,9 +138,10 @@ def test_mistakes(run, flags, message):
         run(*flags, config=DEEPSEEK)
 
 
-def test_a_typed_model_must_exist(run):
+@pytest.mark.parametrize("model", ["./nowhere", "owner/" + "x" * 97])
+def test_a_typed_model_must_exist(run, model):
     with pytest.raises(UserError, match="there is no folder"):
-        run("--model", "./nowhere")
+        run("--model", model)
 
 
 def test_only_the_config_is_downloaded_and_only_once(run, hub):  # noqa: F811

@@ -31,11 +31,18 @@ def download(
     except TreadleError:
         raise
     except Exception as error:  # Each release of the client has its own HTTP library, with its own errors.
-        raise explain_failure(name, revision, error) from error
+        raise _explain_failure(name, revision, error) from error
     return folder
 
 
-def explain_failure(name: str, revision: str | None, error: BaseException) -> UserError:
+def download_config(name: str, revision: str | None) -> Path:
+    try:
+        return Path(huggingface_hub.hf_hub_download(name, "config.json", revision=revision))
+    except Exception as error:  # As in `download`.
+        raise _explain_failure(name, revision, error) from error
+
+
+def _explain_failure(name: str, revision: str | None, error: BaseException) -> UserError:
     if isinstance(error, errors.GatedRepoError):
         return UserError(
             f"{name} is gated: ask for access at https://huggingface.co/{name}, "
