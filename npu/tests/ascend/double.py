@@ -32,6 +32,8 @@ class Double:
 
     def __init__(self, traces=False, devices=1):
         self.traces, self.devices, self.device = traces, devices, 0
+        self.cached_bytes = 0
+        """What the allocator keeps of tensors that are gone."""
         self.calls = collections.Counter()
         self.layouts = set()
         """Of attention calls: the layout, and whether it was paged."""
@@ -92,10 +94,12 @@ class Double:
             "torch_npu.npu",
             device_count=lambda: self.devices,
             set_device=lambda device: setattr(self, "device", device),
+            device=lambda device: mock.patch.object(self, "device", device.index or 0),
             current_device=lambda: self.device,
             get_device_name=lambda device: "a test double",
             get_device_limit=lambda device: CORES,
-            mem_get_info=lambda device: (3 << 30, 4 << 30),
+            mem_get_info=lambda device: ((3 << 30) - self.cached_bytes, 4 << 30),
+            empty_cache=lambda: setattr(self, "cached_bytes", 0),
             config=types.SimpleNamespace(allow_internal_format=False),
             Stream=new_stream,
             Event=lambda: Event(self.streams),

@@ -1,6 +1,7 @@
 """Single operators at the edges of the documented limits, and the test double's own checks."""
 
 import dataclasses
+import gc
 import inspect
 import sys
 
@@ -133,12 +134,31 @@ def test_a_rank_opens_its_own_device(double):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "device", lambda *name: name)  # Only torch_npu teaches torch this type.
         assert (device.open_device(1), double.device) == (("npu", 1), 1)
-    assert device.free_memory(models.CPU) == 3 << 30
     with pytest.raises(UserError, match=r"^local rank 2 .* only 2; .*ASCEND_RT_VISIBLE_DEVICES$"):
         device.open_device(2)
     double.devices = 0
     with pytest.raises(UserError, match="sees none"):
         device.open_device(0)
+
+
+def test_a_step_runs_on_the_backends_device_whichever_is_the_threads(double):
+    formats = Formats(False, torch.float16, torch.float16)
+    backend = AscendBackend(formats, models.LIMITS, torch.device("cpu", 1), "eager", {})
+    run = backend.prepare(lambda batch: torch.tensor([[double.torch_npu.npu.current_device()]]))
+    assert (models.play(run, [[(0, 0, 3, 1)], [(0, 3, 4, 1)]]).tolist(), double.device) == ([[1], [1]], 0)
+
+
+def test_the_memory_of_a_dropped_model_counts_as_free(double):
+    class Model:
+        def __del__(self):
+            double.cached_bytes += 1 << 30
+
+    double.cached_bytes, model = 1 << 30, Model()
+    model.cycle = model
+    del model
+    assert device.free_memory(models.CPU) == 3 << 30
+    gc.collect()
+    assert not double.cached_bytes
 
 
 def test_missing_software_is_one_line(double, monkeypatch, tmp_path):

@@ -101,15 +101,16 @@ class AscendBackend(ReferenceBackend):
 
             graphs = DecodeGraphs(forward, self._scopes, self._switches)
 
-        @torch.no_grad()
         def run(step: Step) -> Logits:
             tokens = len(step.token_ids)
             rows = graphs.rows_for(tokens) if graphs else tokens
-            if self._has_plain_attention or not is_decode(step, rows, self.limits):
-                logits = forward(Mixed(step, self.limits, self._device))
-            else:
-                logits = (graphs or forward)(decode(step, rows, self.limits, self._device))[:tokens]
-            return logits.cpu().float().numpy()
+            # Streams and graphs belong to the current device, and each thread has its own.
+            with torch.no_grad(), torch_npu().npu.device(self._device):
+                if self._has_plain_attention or not is_decode(step, rows, self.limits):
+                    logits = forward(Mixed(step, self.limits, self._device))
+                else:
+                    logits = (graphs or forward)(decode(step, rows, self.limits, self._device))[:tokens]
+                return logits.cpu().float().numpy()
 
         return run
 

@@ -1,5 +1,6 @@
 """Finds torch_npu and a device."""
 
+import gc
 import importlib
 import sys
 from typing import Any
@@ -34,8 +35,11 @@ def open_device(local_rank: int) -> torch.device:
 
 
 def free_memory(device: torch.device) -> int:
-    """In bytes."""
-    return int(torch_npu().npu.mem_get_info(device)[0])
+    """In bytes. A model that was dropped counts as used until torch's allocator hands its memory back."""
+    npu = torch_npu().npu
+    gc.collect()
+    npu.empty_cache()
+    return int(npu.mem_get_info(device)[0])
 
 
 def resident(tensor: torch.Tensor) -> torch.Tensor:
