@@ -5,7 +5,9 @@ import random
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
+from treadle.backends.cuda import sampling
 from treadle.backends.cuda.sampling import Sampler
 from treadle.engine.sampler import sample
 from treadle.step import Draw
@@ -35,6 +37,26 @@ def test_the_same_noise_draws_the_same_token(device, dtype, temperatures, cuts):
     logits = logits.to(dtype)
     expected = [sample(row.float().numpy(), draw) for row, draw in zip(logits, draws, strict=True)]
     assert on_device(logits, draws, device) == expected
+
+
+@pytest.mark.parametrize("top_p", [1, 0.9])
+def test_many_rows_draw_the_same_tokens_in_bounded_memory(device, top_p, monkeypatch):
+    sizes = []
+
+    class Sizes(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    monkeypatch.setattr(sampling, "_LOGITS_AT_ONCE", 1000)
+    logits = torch.randn(11, 301, generator=torch.Generator().manual_seed(0))
+    draws = [Draw(0.5 + row / 10, 0, top_p, row / 11) for row in range(11)]
+    sampler, held = Sampler(draws, torch.device(device)), logits.to(device)
+    with Sizes():
+        tokens = sampler(held)
+    assert tokens.tolist() == list(map(sample, logits.numpy(), draws))
+    assert max(sizes) == 3 * 301
 
 
 @pytest.mark.parametrize("noise", [0.0, 1 - 2**-53])

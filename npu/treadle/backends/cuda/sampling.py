@@ -9,6 +9,8 @@ from treadle.step import Draw
 
 _COLDEST = 1e-30
 _GREEDY = Draw(temperature=1.0, top_k=1, top_p=1.0, noise=0.0)
+# A draw takes about 50 bytes for each logit, and the cache has the rest of the memory.
+_LOGITS_AT_ONCE = 1 << 24
 
 
 class Sampler:
@@ -26,15 +28,18 @@ class Sampler:
         """A token for each row, or -1 if its largest logit is not finite."""
         peaks, tokens = logits.max(dim=1)
         if self._settings is not None:
-            floor, coldness, top_k, top_p, noise = self._settings.split(1, dim=1)
-            logits = logits.float()
-            weights = (torch.maximum(logits - peaks[:, None], floor.float()) * coldness.float()).exp()
-            if self._cuts:
-                tokens = _draw_from_likeliest(logits, weights, top_k, top_p, noise)[:, 0]
-            else:
-                totals = weights.cumsum(1, dtype=torch.float64)
-                tokens = _first_above(totals, noise * totals[:, -1:])[:, 0]
+            count = max(_LOGITS_AT_ONCE // logits.shape[1], 1)
+            parts = (slice(start, start + count) for start in range(0, len(logits), count))
+            tokens = torch.cat([self._draw(logits[rows].float(), peaks[rows], self._settings[rows]) for rows in parts])
         return tokens.masked_fill(~(peaks.abs() < torch.inf), -1)
+
+    def _draw(self, logits: Tensor, peaks: Tensor, settings: Tensor) -> Tensor:
+        floor, coldness, top_k, top_p, noise = settings.split(1, dim=1)
+        weights = (torch.maximum(logits - peaks[:, None], floor.float()) * coldness.float()).exp()
+        if self._cuts:
+            return _draw_from_likeliest(logits, weights, top_k, top_p, noise)[:, 0]
+        totals = weights.cumsum(1, dtype=torch.float64)
+        return _first_above(totals, noise * totals[:, -1:])[:, 0]
 
 
 def _draw_from_likeliest(logits: Tensor, weights: Tensor, top_k: Tensor, top_p: Tensor, noise: Tensor) -> Tensor:
