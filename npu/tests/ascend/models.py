@@ -65,11 +65,7 @@ def play(run, script=SCRIPT):
     for chunks in script:
         step = Step()
         for sequence, start, end, outputs in chunks:
-            step.token_ids += tiny.tokens(64, seed=sequence)[start:end]
-            step.positions += range(start, end)
-            step.table_starts += [len(step.page_tables)] * (end - start)
-            step.page_tables += _PAGES[sequence]
-            step.output_rows += range(len(step.token_ids) - outputs, len(step.token_ids))
+            step.append(0, tiny.tokens(64, seed=sequence)[start:end], start, _PAGES[sequence], outputs)
         logits.append(run(step).copy())
     return np.concatenate(logits)
 

@@ -93,9 +93,8 @@ def step_of(*chunks, outputs=None):
     """Each chunk is a sequence's pages, and the range of its positions that the step holds."""
     step = Step()
     for pages, positions in chunks:
-        step.token_ids += [(37 * pages[0] + position) % LIMITS.tokens for position in positions]
-        step.positions += positions
-        step.table_starts += [len(step.page_tables)] * len(positions)
-        step.page_tables += pages[: pages_for(positions.stop)]
-    step.output_rows = list(range(len(step.token_ids)) if outputs is None else outputs)
+        token_ids = [(37 * pages[0] + position) % LIMITS.tokens for position in positions]
+        step.append(0, token_ids, positions.start, pages[: pages_for(positions.stop)], len(positions))
+    if outputs is not None:
+        step.output_rows = outputs
     return step

@@ -15,9 +15,11 @@ MODELS |= {f"{family}-int8": (family, "int8") for family in ("llama", "qwen3_moe
 @on_every_target("family quant", MODELS, long=set(MODELS) - {"qwen3_moe"})
 def test_a_model_agrees_with_the_reference(tmp_path, target, family, quant):
     tiny.write_model(tmp_path, family, dtype=torch.bfloat16)
-    shared = {"quant": quant, "max_step_tokens": 40, "max_batch_size": 4, "max_context": 128, "threads": 1}
-    oracle = LLM(tmp_path, backend="reference", device="cpu", dtype="float32", **shared)
-    llm = LLM(tmp_path, **dataclasses.asdict(target), **shared)
+    shared = {"max_step_tokens": 40, "max_batch_size": 4, "max_context": 128, "threads": 1}
+    # Ascend rounds to an int8 of its own, whose error would add to the reference's.
+    oracle_quant = quant if target.backend == "cuda" else "none"
+    oracle = LLM(tmp_path, backend="reference", device="cpu", dtype="float32", quant=oracle_quant, **shared)
+    llm = LLM(tmp_path, quant=quant, **dataclasses.asdict(target), **shared)
     # The reference also quantises the inputs of an int8 matrix.
     tolerance = max(2 * target.tolerance(), 0.06 if quant == "int8" else 0)
     # Narrow numbers may tip a close choice of experts, which changes a whole row.
