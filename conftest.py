@@ -34,6 +34,9 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     for mark, (need, present) in _NEEDS.items():
         if item.get_closest_marker(mark) and not present():
+            # The plugin owns --require-hardware. Under Bazel only its own package's tests have it.
+            if qualify := item.config.pluginmanager.get_plugin("treadle_qualify"):
+                qualify.unmet(need, f"{_gpus()} GPUs and {_npus()} NPUs")
             if os.environ.get("TREADLE_REQUIRE_HARDWARE") == "1":
                 pytest.fail(f"needs {need}, and TREADLE_REQUIRE_HARDWARE forbids skipping", pytrace=False)
             pytest.skip(f"needs {need}")
