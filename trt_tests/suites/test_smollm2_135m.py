@@ -44,7 +44,8 @@ def int8(model: Path) -> Once:
 def test_int8_passes(qualify: Qualify, model: Path, int8: Once) -> None:
     result = qualify(int8, GATES, reference=Treadle.float32(model, threads=1), task=smollm2.TASK)
     assert result.engine
-    assert result.engine.measurement.tokens_per_second, "a speed gate would have had no figure"
+    # Limits that no load on the machine could reach: this shows that the gate has figures, and does not time anything.
+    assert [gates.Speed(ratio).judge(result.engine, result.reference).passed for ratio in (1e-3, 1e3)] == [True, False]
 
 
 def test_the_server_gives_the_same_answers(qualify: Qualify, model: Path, int8: Once) -> None:

@@ -40,11 +40,27 @@ def test_eight_ranks_under_mpirun(qualify: Qualify, model: Path) -> None:
     assert len(set(result.reference.measurement.summaries)) == len(result.samples), "the model ignores its input"
 
 
+def test_answers_survive_an_mpirun_that_mixes_its_streams(
+    qualify: Qualify, model: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    """Open MPI 5 does so whenever work lasts long enough to draw a progress bar."""
+    mixing = tmp_path / "mpirun"
+    mixing.write_text('#!/bin/sh\nwhile [ "$1" != none ]; do shift; done; shift; printf "\\rGenerating"; exec "$@"\n')
+    mixing.chmod(0o755)
+    monkeypatch.setenv("MPIRUN", str(mixing))
+    engine = dataclasses.replace(one_rank(model), launcher="mpirun")
+    result = qualify(engine, [gates.Rouge()], task=SUMMARIES_ONLY, check=False)
+    assert result.engine, result.error
+    assert len(set(result.engine.measurement.summaries)) == len(result.samples)
+
+
 def test_swapped_shards_fail_under_our_launcher(qualify: Qualify, model: Path, tmp_path: Path) -> None:
     swapped = faults.swapped_shards(model, tmp_path / "swapped", ranks=8)
     engine = dataclasses.replace(grok(swapped), tp=2, launcher="treadle-run", convert=False)
     result = qualify(engine, [AGREEMENT], reference=one_rank(model), task=SUMMARIES_ONLY, check=False)
     assert result.failed_gates == ["agreement"], result.error
+    assert result.engine
+    assert result.engine.measurement.tokens_per_second, "a speed gate would have no figure from several ranks"
 
 
 @pytest.mark.slow

@@ -18,6 +18,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         assert request["model"] == "lead"
         chat = self.path == "/v1/chat/completions"
         text = (request["messages"][0]["content"] if chat else request["prompt"]).partition(". ")[0]
+        with open("prompts.log", "a") as log:
+            print(json.dumps(text), file=log)
         if fault == "constant":
             text = "a the of and to in after for its has will"
         elif fault == "dies":
@@ -31,7 +33,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
         choice = {"message": {"content": text}} if chat else {"text": text}
         if request.get("echo") and fault != "no echo":
             choice["logprobs"] = {"token_logprobs": [None, -math.log(2), None if fault == "nan" else -math.log(8), -9]}
-        self.reply({} if fault == "shapeless" else {"choices": [choice], "usage": {"completion_tokens": 5}})
+            if fault == "zeros":
+                choice["logprobs"] = {"token_logprobs": [0.0] * 4}
+        usage = None if fault == "some usage" and len(text) % 2 else {"completion_tokens": 5}
+        self.reply({} if fault == "shapeless" else {"choices": [choice], "usage": usage})
 
     def reply(self, body):
         refused = fault == "locked" and (key := self.headers["Authorization"]) != "Bearer sesame"

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import psutil
 import pytest
 
-from treadle_common.errors import TreadleError
-from treadle_qualify import Task, cache, call, check_call, check_output, gates, processes, venv_mpi_check_output
+from treadle_common.errors import TreadleError, UserError
+from treadle_qualify import Task, cache, call, check_call, check_output, gates, processes, unmet, venv_mpi_check_output
 from treadle_qualify.drivers import launch
 from treadle_qualify.upstream.venv import Venv
 
@@ -81,7 +81,7 @@ def test_a_harness_that_is_stopped_leaves_no_worker(project, stop):
 
 def test_ranks_under_a_real_mpirun(project):
     if not launch.find_mpirun():
-        pytest.skip("needs Open MPI's mpirun")
+        unmet("Open MPI's mpirun", "none on PATH or in MPIRUN")
     script = project.write("a script.py", "import os, sys; print(os.environ['OMPI_COMM_WORLD_RANK'], sys.argv[1:])")
     venv = Venv(str(project.folder))
     output = venv_mpi_check_output(venv, [*launch.mpirun(2), "--oversubscribe"], [script.name, "a b; $c"], timeout=180)
@@ -132,7 +132,7 @@ class OneCommand:
 
     def run(self, job):
         with job.stage("build"):
-            job.call([sys.executable, "-c", self.script])
+            job.call([sys.executable, "-c", self.script], mistake_status=2)
 
 
 def test_a_drivers_command_has_a_time_limit(qualify):
@@ -143,6 +143,14 @@ def test_a_drivers_command_has_a_time_limit(qualify):
 def test_a_failed_command_fails_the_test_with_its_last_words(qualify):
     with pytest.raises(pytest.fail.Exception, match=r"build: exit status 1\s+out of memory"):
         qualify(OneCommand("raise SystemExit('out of ' + 'memory')"), [gates.Rouge()])
+
+
+@pytest.mark.parametrize("cause", ["no such key\nDid you mean dtype?", "a.json: parse error: line 1"])
+def test_a_mistake_is_passed_on_whole(qualify, cause):
+    said = f"Loading\ntool: error: {cause}\n"
+    with pytest.raises(UserError) as mistake:
+        qualify(OneCommand(f"import sys; print({said!r}, file=sys.stderr); sys.exit(2)"), [gates.Rouge()])
+    assert str(mistake.value) == cause
 
 
 class TestCache:

@@ -10,7 +10,7 @@ import pytest
 import scipy.stats
 
 from treadle_common.errors import UserError
-from treadle_qualify import Measurement, Task, dataset, gates, scores, student
+from treadle_qualify import Measurement, OpenAIServer, Task, Treadle, dataset, gates, scores, student
 
 SAMPLES = dataset.read(dataset.SHIPPED)
 # An article's first sentence is a fair summary of it.
@@ -78,6 +78,21 @@ def test_a_figure_that_is_not_a_finite_number_fails(figure):
     assert not gates.Perplexity().judge(scored(perplexity=2.0), scored(perplexity=figure)).passed
 
 
+@pytest.mark.parametrize("figure", [1.0, 0.0, -3.0])
+def test_an_impossibly_good_figure_fails(figure):
+    engine = scored(perplexity=figure, baseline_perplexity=20.0, kl_divergence=figure - 2)
+    for gate in (gates.Perplexity(), gates.Perplexity(most=9), gates.KLDivergence()):
+        assert not gate.judge(engine, None).passed
+    assert gates.KLDivergence().judge(scored(kl_divergence=-1e-8), None).passed
+
+
+def test_a_broken_reference_does_not_buy_a_pass():
+    silent = scored([""] * len(SAMPLES))
+    for engine in (silent, scored([CONSTANT] * len(SAMPLES))):
+        verdict = gates.Paired().judge(engine, silent)
+        assert (verdict.passed, "the reference scores 0.00" in verdict.detail) == (False, True)
+
+
 def test_limits():
     engine = scored(perplexity=11.0, kl_divergence=0.1, tokens_per_second=30.0, own_rouge={"rouge1": 14.0})
     reference = scored(perplexity=10.0, tokens_per_second=20.0)
@@ -106,6 +121,8 @@ def test_limits():
         lambda: gates.Speed(0),
         lambda: Task(prompt="Summarize:"),
         lambda: Task(samples=0),
+        lambda: Treadle("model", launcher="torchrun"),
+        lambda: OpenAIServer(command=["serve", "{port}"], concurrency=0),
         lambda: Task(timeout=math.inf),
     ],
 )
@@ -165,6 +182,15 @@ def test_a_bad_row_is_named(tmp_path, row):
     (tmp_path / "data.jsonl").write_text('{"article": "a", "highlights": "b"}\n' + row)
     with pytest.raises(UserError, match=r"data\.jsonl:2: "):
         dataset.read(tmp_path / "data.jsonl")
+
+
+@pytest.mark.parametrize(
+    "text", ['[{"article": "a", "highlights": "b"}]', "[" * 100_000, "1" * 5000], ids=["array", "deep", "digits"]
+)
+def test_a_file_that_is_not_json_lines_is_told_so(tmp_path, text):
+    (tmp_path / "data.json").write_text(text)
+    with pytest.raises(UserError, match=r"data\.json:1: .*each line must be an object"):
+        dataset.read(tmp_path / "data.json")
 
 
 def test_a_long_article_keeps_its_start_and_the_cue():

@@ -145,6 +145,21 @@ def test_require_hardware_fails_a_run_that_checked_nothing(project):
     assert run.outcomes == {"test_excused": "failure: needs a tape drive; found none (--require-hardware)"}
 
 
+def test_require_hardware_covers_the_repositorys_own_marks(project):
+    project.write("conftest.py", (Path(__file__).parents[2] / "conftest.py").read_text())
+    project.write("site/torch.py", "class cuda: device_count = lambda: 0")
+    project.write("site/torch_npu.py", "class npu: device_count = lambda: 0")
+    project.write("test_a.py", "import pytest\ndef test_cpu(): pass\n@pytest.mark.gpu\ndef test_gpu(): pass")
+    marks = ("-o", "markers=cpu\ngpu")
+    assert project.pytest(*marks).outcomes["test_gpu"] == "skipped: needs an NVIDIA GPU; found 0 GPUs and 0 NPUs"
+    for run in (
+        project.pytest(*marks, "--require-hardware"),
+        project.pytest(*marks, "-p", "no:treadle_qualify", TREADLE_REQUIRE_HARDWARE="1"),
+    ):
+        assert (run.returncode, passed(run)) == (1, {"test_cpu"})
+        assert "needs an NVIDIA GPU" in run.outcomes["test_gpu"]
+
+
 def test_unreported_memory_is_not_enough_memory(project, monkeypatch):
     project.gpus(("NVIDIA GB10", "[N/A]", "12.1"))
     monkeypatch.setenv("PATH", project.environment["PATH"])
@@ -194,14 +209,14 @@ def test_a_list_selects_and_orders_and_waives_excuse(project):
         examples/test_a.py::test_cases[x#1]  # a comment
         defs/examples/test_a.py::test_flaky UNSTABLE (a race)
         examples/test_a.py::test_cases[a b]
-        full:H100/examples/test_a.py::test_broken
+        full:h100/examples/test_a.py::test_broken
         full:A10/examples/test_a.py::test_unlisted
         """,
     )
     project.write(
         "waives.txt",
         """
-        full:sm90/examples/test_a.py::test_cases[a b] SKIP (https://example.com/1#c2 (twice))
+        full:SM90/examples/test_a.py::test_cases[a b] SKIP (https://example.com/1#c2 (twice))
         full:sm100/examples/test_a.py::test_cases[x#1] SKIP (elsewhere)
         examples/test_a.py::test_broken XFAIL (known)
         examples/test_other.py::test_not_collected SKIP (no matter)
@@ -242,6 +257,7 @@ def test_a_list_as_windows_saves_it(tmp_path):
         ("a.py", "cannot read"),
         ("a.py::t TIMEOUT (soon)", "minutes"),
         ("a.py::t TIMEOUT (0)", "minutes"),
+        ("a.py::t XFAIL (known) TIMEOUT (90)", "takes one of"),
         ("% for x in y:", "Mako"),
     ],
 )

@@ -81,12 +81,27 @@ def test_a_server_that_is_started_and_stopped(qualify, chat):
         ("shapeless", "OpenAI's shape"),
         ("no echo", "no log-prob"),
         ("nan", "nan is not"),
+        ("zeros", "needs a perplexity above 1"),
     ],
 )
 def test_a_faulty_server_fails(qualify, fault, error):
     with pytest.raises(pytest.fail.Exception, match=error):
         qualify(OpenAIServer(command=serve(fault)), [gates.Perplexity(most=5)])
     assert server_is_gone()
+
+
+def test_both_servers_are_warm_when_they_are_timed(qualify):
+    server = OpenAIServer(command=serve(), concurrency=1)
+    qualify(server, [gates.Rouge()], reference=server, task=Task(samples=2))
+    prompts = Path("prompts.log").read_text().splitlines()
+    assert (len(prompts), prompts[1:3]) == (6, prompts[4:])
+    assert prompts[3] not in prompts[4:], "the server could cache the warm-up for a timed request"
+
+
+def test_a_reference_that_counts_only_some_tokens_has_no_speed(qualify):
+    engine, reference = OpenAIServer(command=serve()), OpenAIServer(command=serve("some usage"))
+    with pytest.raises(pytest.fail.Exception, match="the reference gave no figure"):
+        qualify(engine, [gates.Speed(0.001)], reference=reference)
 
 
 def test_a_server_that_does_not_come_up(qualify):
@@ -141,6 +156,8 @@ def test_a_cancelled_command_leaves_a_report_and_no_server(project):
         ("--model . --no-reference --min-speed-ratio 2", "has no reference"),
         ("--model . --output-dir pytest.ini", "cannot write"),
         ("--model . --trtllm-example bin", "convert_checkpoint.py does not exist"),
+        ("--model . --trtllm-example bin --quant int4", "--quant int4 does not go with"),
+        ("--model . --trtllm-example bin --reference-model . --min-speed-ratio 2", "does not go with TensorRT-LLM"),
         ("--url 127.0.0.1", "looks like"),
         ("--server-command serve", "{port}"),
         ("--server-command 'absent {port}'", "cannot start absent"),

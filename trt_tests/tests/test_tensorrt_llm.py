@@ -47,7 +47,8 @@ UPSTREAM_STYLE = """
     def test(again, llm_root, llm_venv, cmodel_dir, engine_dir, grok_model_root, grok_code_root, llm_datasets_root,
              llm_rouge_root):
         assert not os.path.exists(cmodel_dir) and not os.path.exists(engine_dir)
-        assert open(grok_code_root + "/checkpoint.py").read() == f'dir="{llm_venv.get_working_directory()}"'
+        assert open(grok_code_root + "/checkpoint.py").read() == f'dir="{os.path.abspath("ws")}"'
+        assert all(os.stat(grok_code_root + name).st_mode & 0o200 for name in ("", "/checkpoint.py"))
         root = llm_root + "/examples/grok"
         weights = convert_weights(llm_venv, root, cmodel_dir, "grok-1", grok_code_root, data_type="bfloat16", tp_size=8,
                                   pp_size=1, workers=8, use_weight_only=True, weights_dir=grok_model_root)
@@ -68,7 +69,7 @@ def cluster(project):
     project.write("R/examples/run.py", RUN)
     project.write("R/examples/summarize.py", f"import os; assert 'INTEGRATION_TEST' not in os.environ; print({LOG!r})")
     project.write("site/tensorrt_llm-1.2.0.dist-info/METADATA", "Name: tensorrt_llm\nVersion: 1.2.0\n")
-    project.write("M/grok-github/checkpoint.py", 'dir="/dev/shm"')
+    project.write("M/grok-github/checkpoint.py", 'dir="/dev/shm"').chmod(0o444)
     for name in ("grok-github/tokenizer.model", "grok-1/ckpt-0/tensor", "datasets/data", "rouge/rouge.py"):
         project.write(f"M/{name}", "")
     places = {"LLM_ROOT": "R", "LLM_MODELS_ROOT": "M", "CALLS": "calls"}
@@ -140,6 +141,7 @@ def test_the_grok_suite(cluster):
     cluster.write("R/examples/summarize.py", "print('checked nothing')")
     run = cluster.pytest("--workspace=ws", "-o", "markers=trtllm\nmulti_gpu", "-m", "trtllm")
     assert "printed no ROUGE-1" in run.outcomes["test_tensorrt_llm"]
+    assert calls(cluster)[0][0] == "trtllm-build", "a later session converted the same weights again"
 
 
 def test_the_command_converts_again_only_after_a_change(cluster):

@@ -32,7 +32,7 @@ class Options:
     """
 
     model: str | None = flag("A hub name or a folder; for a server, its name there.", default=None, metavar=_MODEL)
-    quant: Literal["int8", "none"] = flag("The weights' format.", default="int8")
+    quant: Literal["int8", "int4", "none"] = flag("The weights' format. int4 is for Treadle.", default="int8")
     dtype: str = flag("The type of unquantised weights.", default="auto", metavar="TYPE")
     tp: int = flag("Tensor-parallel ranks.", default=1, minimum=1)
     vocab_file: Path | None = flag("A SentencePiece model, in place of the model's tokenizer.", default=None)
@@ -125,7 +125,10 @@ def _engine(options: Options) -> Driver:
     if not options.model:
         raise UserError("give --model, or a server's --url or --server-command; see --help")
     if options.trtllm_example:
-        _refuse(options, treadle_only, "TensorRT-LLM")
+        # Its speed comes from summarize.py, which this command does not run.
+        _refuse(options, [*treadle_only, "min_speed_ratio"], "TensorRT-LLM")
+        if options.quant == "int4":
+            raise UserError("--quant int4 does not go with TensorRT-LLM")
         return TensorRTLLM(
             options.model,
             example_root=options.trtllm_example,

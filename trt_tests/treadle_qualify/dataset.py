@@ -21,17 +21,18 @@ def read(root: Path, count: int | None = None) -> list[Sample]:
     """The first `count` rows of a JSON Lines file, or of a folder's summarize.jsonl."""
     path = root / "summarize.jsonl" if root.is_dir() else root
     rows = [(number, line) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
-    if len(rows) < (least := count or 2):
-        raise UserError(f"{path} has {len(rows)} of the {least} samples needed")
-    return [_sample(line, path, number) for number, line in rows[:count]]
+    samples = [_sample(line, path, number) for number, line in rows[:count]]
+    if len(samples) < (least := count or 2):
+        raise UserError(f"{path} has {len(samples)} of the {least} samples needed")
+    return samples
 
 
 def _sample(line: str, path: Path, number: int) -> Sample:
     shape = 'each line must be an object with "article" and "highlights"'
     try:
         row = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise UserError(f"{path}:{number}: not JSON ({error.msg}); {shape}") from error
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path}:{number}: not JSON ({getattr(error, 'msg', error)}); {shape}") from error
     if not isinstance(row, dict):
         raise UserError(f"{path}:{number}: {shape}")
     row = {key.strip().lower(): value for key, value in row.items()}

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import stat
 import tempfile
 import time
 import warnings
@@ -143,15 +144,16 @@ def grok_model_root() -> str:
 
 
 @pytest.fixture(scope="module")
-def grok_code_root(llm_venv: "Venv") -> str:
+def grok_code_root(llm_venv: "Venv", _qualify_workspace: Path) -> str:
     """A copy of $LLM_MODELS_ROOT/grok-github, xAI's code, that stages its files in the workspace."""
-    workspace = llm_venv.get_working_directory()
-    copy = Path(workspace, "grok-github")
+    copy = Path(llm_venv.get_working_directory(), "grok-github")
     shutil.copytree(_existing("grok-github", "xAI's grok-1 repository"), copy, dirs_exist_ok=True)
+    for path in (copy, *copy.rglob("*")):  # A store of models is often read-only, and the copy has its modes.
+        path.chmod(path.stat().st_mode | stat.S_IWUSR)
     loader = copy / "checkpoint.py"
     if loader.exists():
-        # The path lands inside a string literal.
-        escaped = workspace.encode("unicode_escape").replace(b'"', b'\\"').replace(b"'", b"\\'")
+        # The path lands inside a string literal. The session's own folder would make each conversion's input new.
+        escaped = str(_qualify_workspace).encode("unicode_escape").replace(b'"', b'\\"').replace(b"'", b"\\'")
         loader.write_bytes(loader.read_bytes().replace(b"/dev/shm", escaped))
     return str(copy)
 

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from statistics import fmean
 from typing import ClassVar, Literal
 
@@ -13,6 +13,8 @@ from treadle_common.errors import UserError
 from treadle_qualify import scores, student
 from treadle_qualify.dataset import Sample
 from treadle_qualify.drivers.interface import Measurement
+
+_ROUNDING_NATS = 1e-4  # How far below 0 the divergence of two equal models may come out.
 
 
 @dataclass(frozen=True)
@@ -126,7 +128,8 @@ class Paired(Gate):
             raise UserError(f"tolerance must be from 0 to below must_catch, not {self.tolerance}")
 
     def judge(self, engine: Scored, reference: Scored | None) -> Verdict:
-        changes = _differences(engine.rouge["rouge1"], _given(reference).rouge["rouge1"])
+        theirs = _given(reference).rouge["rouge1"]
+        changes = _differences(engine.rouge["rouge1"], theirs)
         allowed = self.tolerance + student.margin(changes, self.alpha)
         catches = allowed + student.margin(changes, self.beta)
         detail = (
@@ -135,8 +138,10 @@ class Paired(Gate):
         )
         verdict = _verdict("paired ROUGE-1", fmean(changes), "at least", 0 - allowed, detail)
         if verdict.passed and catches > self.must_catch:
-            needed = f"samples enough to catch a drop of {self.must_catch:g}"
-            return Verdict(verdict.gate, False, verdict.value, needed, detail)
+            return replace(verdict, passed=False, needed=f"samples enough to catch a drop of {self.must_catch:g}")
+        if verdict.passed and fmean(theirs) <= allowed:
+            detail = f"the reference scores {fmean(theirs):.2f}, which leaves no room for a drop"
+            return replace(verdict, passed=False, needed=f"a reference above {allowed:.4g}", detail=detail)
         return verdict
 
 
@@ -180,6 +185,10 @@ class Perplexity(Gate):
 
     def judge(self, engine: Scored, reference: Scored | None) -> Verdict:
         value, baseline = engine.measurement.perplexity, engine.measurement.baseline_perplexity
+        # No model is sure of every word. A server that fills its log-probabilities with zeros would pass any limit.
+        if value is not None and _is_finite(value) and value <= 1:
+            gate = "perplexity ratio" if self.most is None else "perplexity"
+            return Verdict(gate, False, None, "a perplexity above 1", f"{value!r} is not a valid figure")
         if self.most is not None:
             return _verdict("perplexity", value, "below", self.most)
         if baseline is None and reference:
@@ -199,7 +208,10 @@ class KLDivergence(Gate):
         _check("a KL divergence", self.most, 0, math.inf)
 
     def judge(self, engine: Scored, reference: Scored | None) -> Verdict:
-        return _verdict("KL divergence", engine.measurement.kl_divergence, "below", self.most, "nats, from float32")
+        verdict = _verdict("KL divergence", engine.measurement.kl_divergence, "below", self.most, "nats, from float32")
+        if verdict.value is not None and verdict.value < -_ROUNDING_NATS:
+            return replace(verdict, passed=False, needed="at least 0")
+        return verdict
 
 
 @dataclass(frozen=True)

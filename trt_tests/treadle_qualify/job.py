@@ -104,15 +104,16 @@ class Job:
     def call(self, command: Sequence[str], *, mistake_status: int | None = None) -> Command:
         """Runs a command of the present stage to its end, which must be a good one and come in time.
 
-        `mistake_status` is how the command says that its input was wrong, with the cause in its last line.
+        `mistake_status` is how the command says that its input was wrong, with the cause after "error: ".
         """
         deadline = time.monotonic() + self.task.timeout
         with self.start(command) as running:
             while (status := running.poll()) is None:
                 if time.monotonic() > deadline:
                     raise running.failure(f"stopped at the time limit of {self.task.timeout:g} s")
-        if status == mistake_status and running.stderr:
-            raise UserError(running.stderr[-1][1].rpartition("error: ")[2])
+        if status == mistake_status and (said := [line for _, line in running.stderr if line.strip()]):
+            start = max((index for index, line in enumerate(said) if "error: " in line), default=-1)
+            raise UserError("\n".join(said[start:]).split("error: ", 1)[-1])
         if status:
             raise running.failure(f"exit status {status}" if status > 0 else f"killed by signal {-status}")
         return running

@@ -11,10 +11,11 @@ from treadle_common.errors import UserError
 from treadle_common.text_files import read_text
 from treadle_qualify.marks import get_sm_version
 
+_ACTIONS = "SKIP|XFAIL|UNSTABLE|TIMEOUT"
 # A `#` inside the brackets or the parentheses is text, so that a reason may be a URL.
 _LINE = re.compile(
     r"(?:full:(?P<platform>[^/]+)/)?(?P<name>[^\[#]*?::[^\s\[#]+(?:\[.*?\])?)"
-    r"(?:\s+(?P<action>SKIP|XFAIL|UNSTABLE|TIMEOUT)\s*(?:\((?P<argument>.*?)\))?)?\s*(?:#.*)?",
+    rf"(?:\s+(?P<action>{_ACTIONS})\s*(?:\((?P<argument>.*?)\))?)?\s*(?:#.*)?",
     re.IGNORECASE,
 )
 
@@ -46,15 +47,20 @@ def read(path: Path, prefix: str | None) -> list[Entry]:
             re.fullmatch(r"\d{1,6}(\.\d+)?", entry.argument) and float(entry.argument)
         ):
             raise UserError(f"{where}: TIMEOUT takes a number of minutes above 0, as in TIMEOUT (90)")
+        if re.search(rf"\)\s+(?:{_ACTIONS})\s*\(", entry.argument, re.IGNORECASE):
+            raise UserError(f"{where}: a line takes one of SKIP, XFAIL, UNSTABLE and TIMEOUT; repeat the test's name")
         if _applies(match["platform"], prefix):
             entries.append(entry)
     return entries
 
 
 def _applies(platform: str | None, prefix: str | None) -> bool:
-    if platform and re.fullmatch(r"sm\d+", platform):
+    if platform is None:
+        return True
+    platform, prefix = platform.lower(), (prefix or "").lower()
+    if re.fullmatch(r"sm\d+", platform):
         return platform == f"sm{get_sm_version()}"
-    return platform is None or (prefix is not None and platform in (prefix, prefix.partition("-")[0]))
+    return platform in (prefix, prefix.partition("-")[0])
 
 
 class Index:

@@ -40,6 +40,8 @@ class OpenAIServer:
             raise UserError("a server needs either a URL or a command")
         if self.command and not any("{port}" in word for word in self.command):
             raise UserError("a server's command is a list of words, with {port} where its port goes")
+        if self.concurrency < 1:
+            raise UserError(f"concurrency must be at least 1, not {self.concurrency}")
         if self.url:
             Client(self.url, self.api_key)
 
@@ -97,7 +99,8 @@ def _measure(job: Job, send: Callable[[str, Sequence[dict[str, Any]]], list[Any]
         with _reading():
             choices = [reply["choices"][0] for reply in replies]
             texts = [(choice["message"]["content"] or "") if job.task.chat else choice["text"] for choice in choices]
-            return texts, sum((reply.get("usage") or {}).get("completion_tokens", 0) for reply in replies)
+            counts: list[Any] = [(reply.get("usage") or {}).get("completion_tokens") for reply in replies]
+            return texts, 0 if None in counts else sum(counts)
 
     sampled = perplexity = None
     if job.task.sampling_prompt is not None:
@@ -105,6 +108,9 @@ def _measure(job: Job, send: Callable[[str, Sequence[dict[str, Any]]], list[Any]
             settings = {"temperature": task.SAMPLING_TEMPERATURE, "seed": task.SAMPLING_SEED}
             (sampled,), _ = generate([job.task.sampling_prompt], max_tokens=task.SAMPLING_TOKENS, **settings)
     with job.stage("summarize"):
+        if job.task.sampling_prompt is None:
+            # Or a reference, which has no sampling run, would alone be timed on a server's slow first request.
+            generate(["Hello"], max_tokens=2, temperature=0)
         start = time.monotonic()
         summaries, tokens = generate(job.prompts, max_tokens=job.task.max_new_tokens, temperature=0)
         speed = tokens / (time.monotonic() - start)

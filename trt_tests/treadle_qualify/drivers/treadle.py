@@ -4,11 +4,12 @@ import importlib.util
 import json
 import math
 import os
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from treadle_common.errors import UserError
 from treadle_common.text_files import read_text
@@ -20,6 +21,11 @@ from treadle_qualify.job import Command, Job
 _TREADLE = (sys.executable, "-m", "treadle.cli.main")
 _SPLIT_MODULES = ("attn", "dense", "moe", "embed", "lmhead")
 _WINDOW_TOKENS = 256
+# Open MPI 5 joins an unfinished line of one stream to the next output of the other, such as a progress bar to an
+# answer. So its ranks append their stdout to a file.
+_STDOUT_TO_FILE = (
+    "import os, sys; os.dup2(os.open(sys.argv[1], os.O_WRONLY | os.O_APPEND), 1); os.execv(sys.argv[2], sys.argv[2:])"
+)
 
 Launcher = Literal["auto", "mpirun", "treadle-run"]
 
@@ -54,6 +60,8 @@ class Treadle:
     def __post_init__(self) -> None:
         if min(self.tp, self.dp) < 1:
             raise UserError(f"tp and dp must be at least 1, not {self.tp} and {self.dp}")
+        if self.launcher not in get_args(Launcher):
+            raise UserError(f"the launcher must be one of {', '.join(get_args(Launcher))}, not {self.launcher!r}")
 
     @classmethod
     def float32(cls, model: str | os.PathLike[str], **fields: Any) -> Self:
@@ -66,7 +74,8 @@ class Treadle:
         return f"Treadle: {self.model}, {weights}" + ("" if stored == "engine" else f", TP {self.tp}, DP {self.dp}")
 
     def run(self, job: Job) -> Measurement:
-        launcher = self._launcher()
+        unrelayed = job.folder / "stdout.jsonl"
+        launcher = self._launcher(unrelayed)
         source = launch.model_folder(self.model)
         if not (source / "config.json").exists():
             raise UserError(f"{source} has no config.json, so it is not a model's folder")
@@ -76,14 +85,18 @@ class Treadle:
         model = self._prepare(job, source)
         model += [f"--threads={self.threads}"] if self.threads else []
 
-        def treadle(*arguments: str) -> Command:
-            return job.call([*launcher, *arguments, *model])
+        def treadle(count: int, *arguments: str) -> tuple[list[dict[str, Any]], Command]:
+            unrelayed.write_text("")
+            command = job.call([*launcher, *arguments, "--json", *model])
+            lines = [line for line in f"{command.output}\n{read_text(unrelayed)}".split("\n") if line.startswith("{")]
+            if len(lines) != count:
+                raise command.failure(f"expected {count} lines of JSON, and got {len(lines)}")
+            return [json.loads(line) for line in lines], command
 
         def generate(prompts: Sequence[str], *flags: str) -> tuple[list[dict[str, Any]], Command]:
             file = job.folder / "prompts.jsonl"
             file.write_text("".join(json.dumps(prompt) + "\n" for prompt in prompts))
-            command = treadle("generate", f"--prompt-jsonl={file}", "--json", *["--chat"] * job.task.chat, *flags)
-            return _printed(command, len(prompts)), command
+            return treadle(len(prompts), "generate", f"--prompt-jsonl={file}", *["--chat"] * job.task.chat, *flags)
 
         sampled = None
         if job.task.sampling_prompt is not None:
@@ -97,16 +110,15 @@ class Treadle:
                 )
                 sampled = answer["text"]
         with job.stage("summarize"):
-            answers, command = generate(job.prompts, f"--max-new-tokens={job.task.max_new_tokens}")
-        quality = {}
+            answers, command = generate(job.prompts, f"--max-new-tokens={job.task.max_new_tokens}", "--timing")
+        quality: dict[str, Any] = {}
         if job.wants_perplexity:
             with job.stage("perplexity"):
-                flags = [*_text_flags(job), f"--baseline={baseline}", "--json"]
-                (quality,) = _printed(treadle("eval", *flags), 1)
+                (quality,), _ = treadle(1, "eval", *_text_flags(job), f"--baseline={baseline}")
         return Measurement(
             summaries=[answer["text"] for answer in answers],
             sampled=sampled,
-            tokens_per_second=_speed(command, sum(len(answer["token_ids"]) for answer in answers)),
+            tokens_per_second=_speed(command),
             perplexity=quality.get("perplexity"),
             baseline_perplexity=quality.get("float32_perplexity"),
             kl_divergence=quality.get("kl_divergence"),
@@ -143,7 +155,7 @@ class Treadle:
         sizes = {"world_size": self.tp * self.dp} | {f"{module}_tp_size": self.tp for module in _SPLIT_MODULES}
         return [f"parallel_config.{name}={size}" for name, size in sizes.items() if size > 1]
 
-    def _launcher(self) -> list[str]:
+    def _launcher(self, unrelayed: Path) -> list[str]:
         ranks = self.tp * self.dp
         if ranks == 1 and self.launcher == "auto":
             return [*_TREADLE]
@@ -153,8 +165,9 @@ class Treadle:
             # The launcher keeps Bazel's import path from a user's script, but under Bazel the runtime is on it.
             path = ["env", f"PYTHONPATH={os.environ['PYTHONPATH']}"] if "PYTHONPATH" in os.environ else []
             return [sys.executable, "-m", "treadle_launcher", *flags, "--", *path, *_TREADLE]
+        redirect = [sys.executable, "-I", "-S", "-c", _STDOUT_TO_FILE, str(unrelayed)]
         # Open MPI would refuse more ranks than cores, and pin each rank, with all its threads, to one core.
-        return [*launch.mpirun(ranks), "--oversubscribe", "--bind-to", "none", *_TREADLE]
+        return [*launch.mpirun(ranks), "--oversubscribe", "--bind-to", "none", *redirect, *_TREADLE]
 
 
 def stored_format(folder: Path) -> str | None:
@@ -183,15 +196,8 @@ def _text_flags(job: Job) -> list[str]:
     return [f"--text-file={file}", f"--window={window}", f"--windows={min(math.ceil(words / window / 2), 16)}"]
 
 
-def _printed(command: Command, count: int) -> list[dict[str, Any]]:
-    lines = [line for _, line in command.stdout if line.startswith("{")]
-    if len(lines) != count:
-        raise command.failure(f"expected {count} lines of JSON, and got {len(lines)}")
-    return [json.loads(line) for line in lines]
-
-
-def _speed(command: Command, tokens: int) -> float | None:
-    """Timed from the line that names the weights' format, which is printed once they are loaded."""
-    loaded = [seen for seen, line in command.stderr if " weights (" in line]
-    seconds = command.stdout[-1][0] - loaded[0] if loaded else 0
-    return tokens / seconds if seconds > 0 else None
+def _speed(command: Command) -> float | None:
+    """What --timing reports. Only the engine's own clock knows when loading ended: its lines may be relayed late."""
+    log = "\n".join(line for _, line in command.stderr)
+    found = re.search(r"\d+ tokens for \d+ prompts, (\d+\.\d+) a second", log)
+    return float(found[1]) if found else None
