@@ -135,8 +135,9 @@ def test_a_mistake_is_one_line(argv, message):
     assert message in err
 
 
-def test_help_is_for_one_command():
-    code, out, _ = treadle("eval", "--help")
+@pytest.mark.parametrize("words", [("eval", "--help"), ("help", "eval")])
+def test_help_is_for_one_command(words):
+    code, out, _ = treadle(*words)
     assert (code, "--text-file" in out, "--temperature" in out) == (0, True, False)
 
 

@@ -188,6 +188,11 @@ def test_the_current_folder_is_not_replaced(made, tmp_path, monkeypatch):
         convert.run([f"--model={made[0]}", "--output-dir=."])
 
 
+def test_build_takes_no_hub_name(tmp_path):
+    with pytest.raises(UserError, match="no folder owner/model; make a checkpoint with `treadle convert`"):
+        build.run(["--checkpoint-dir=owner/model", f"--output-dir={tmp_path}/engine"])
+
+
 def test_nothing_is_overwritten(made):
     source, checkpoint, engine = made
     for target in made:

@@ -27,6 +27,8 @@ class Options(RecipeFlags):
 
 def run(argv: list[str]) -> None:
     options = command.parse(Options, argv, "treadle build --checkpoint-dir PATH --output-dir PATH [flags]")
+    if not options.checkpoint_dir.is_dir():
+        raise UserError(f"there is no folder {options.checkpoint_dir}; make a checkpoint with `treadle convert`")
 
     from treadle import export, source  # They import torch, which --help should not wait for.
 

@@ -30,6 +30,8 @@ def main() -> NoReturn:
 
 
 def _dispatch(argv: list[str]) -> None:
+    if len(argv) > 1 and argv[0] == "help":
+        argv = [argv[1], "--help"]
     name = argv[0] if argv else None
     if name in ("--help", "-h", "help"):
         rows = "\n".join(f"  {name:<10}{summary}" for name, (_, summary) in _COMMANDS.items())
