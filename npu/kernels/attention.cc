@@ -58,9 +58,11 @@ class Attention {
 
   void RunSplit(Team& team, int64_t spans) const {
     const auto partial = [&](int64_t id, int64_t span) { return args_.partials + (id * spans + span) * partial_size_; };
-    team.ForEach(tiles_ * args_.kv_heads * spans, [&](int64_t task) {
-      ForQueries(task / spans, [&](const Queries& queries) {
-        const int64_t span = task % spans;
+    // Span by span, because the heads of a cache page share pages of memory, and so misses of the TLB.
+    const int64_t tasks = tiles_ * args_.kv_heads;
+    team.ForEach(tasks * spans, [&](int64_t task) {
+      ForQueries(task % tasks, [&](const Queries& queries) {
+        const int64_t span = task / tasks;
         if (span < FirstVisible(queries.positions[0]) / kSpan || span > queries.positions[queries.count - 1] / kSpan)
           return;
         float* partials[kTileRows];

@@ -28,16 +28,21 @@ struct Lookahead {
   }
 };
 
-// A tile that is bound by memory fetches a line for each line that it uses, this many bytes on: a few groups ahead in
+// A tile that is bound by memory fetches a line for each line that it uses, this many bytes on: a kilobyte ahead in
 // the same panel or, near its end, in the panel that takes its place in the next block.
 template <typename Weights>
 TREADLE_INLINE int64_t FetchDistance(int64_t group, int64_t groups, int64_t panel_bytes) {
-  constexpr int64_t kBytes = sizeof(Weights), kGroupsAhead = CeilDiv(24 * kCacheLine, kBytes);
+  constexpr int64_t kBytes = sizeof(Weights), kGroupsAhead = CeilDiv(16 * kCacheLine, kBytes);
   return kGroupsAhead * kBytes + (group + kGroupsAhead < groups ? 0 : kBlockPanels * panel_bytes - groups * kBytes);
 }
 
 TREADLE_INLINE void Fetch(const void* near, int64_t distance) {
   __builtin_prefetch(static_cast<const char*>(near) + distance);
+}
+
+// For weights that a step reads once. They then push nothing else out of the second-level cache.
+TREADLE_INLINE void FetchOnce(const void* near, int64_t distance) {
+  __builtin_prefetch(static_cast<const char*>(near) + distance, 0, 0);
 }
 
 struct LinearOutput {

@@ -25,7 +25,7 @@ TREADLE_INLINE void DotGroup(const InputGroup* x, int64_t stride, const Int4Grou
     TREADLE_UNROLL
     for (int p = 0; p < kPanels; ++p) {
       const uint8_t (*levels)[kQuad] = weights[p]->levels[octet];
-      if (kPanels > 1) Fetch(levels, ahead);
+      if (kPanels > 1) FetchOnce(levels, ahead);
       TREADLE_UNROLL
       for (int nibble = 0; nibble < 2; ++nibble) {
         // With many rows there is no register in which to keep the bytes, so the compiler is made to read them again.
@@ -43,7 +43,7 @@ TREADLE_INLINE void DotGroup(const InputGroup* x, int64_t stride, const Int4Grou
   for (int v = 0; v < kVectors; ++v) {
     const int8_t (*bytes)[kChains] = weights[v / 2]->scales + v % 2 * kLanes;
     // A group is eight and a half lines.
-    if (kPanels > 1 && v % 2 == 0) Fetch(bytes, ahead);
+    if (kPanels > 1 && v % 2 == 0) FetchOnce(bytes, ahead);
     const __m256i scales = _mm256_cvtepi8_epi16(Read<__m128i>(bytes));
     TREADLE_UNROLL
     for (int r = 0; r < kRows; ++r) add(r, v, (I8)_mm256_madd_epi16(halves[r][v], scales));
@@ -95,7 +95,7 @@ struct Int4Format {
     const InputGroup* inputs = x + row * stride;
     const Int4Group* weights[kPanels];
     for (int p = 0; p < kPanels; ++p) weights[p] = reinterpret_cast<const Int4Group*>(Panel(panel + p));
-    for (int p = 0; p < kPanels; ++p) Fetch(weights[p] + stride, 0);  // The units.
+    for (int p = 0; p < kPanels; ++p) FetchOnce(weights[p] + stride, 0);  // The units.
     F8 sums[kRows][kVectors] = {};
     for (int64_t group = 0; group < stride; ++group, ++inputs) {
       if (kPanels == 1) ahead.FetchGroup(sizeof(Int4Group));

@@ -26,7 +26,7 @@ TREADLE_INLINE void DotRun(const InputGroup* x, const WeightGroup* weight, int64
     TREADLE_UNROLL
     for (int p = 0; p < kPanels; ++p) {
       // A line for each line used. A burst of prefetches would stall the arithmetic, and then the memory in turn.
-      if (kPanels > 1) Fetch(weight[p * stride].values[quad], ahead);
+      if (kPanels > 1) FetchOnce(weight[p * stride].values[quad], ahead);
       const uint8_t (*weights)[kQuad] = weight[p * stride].values[quad];
       const __m256i low = Read<__m256i>(weights), high = Read<__m256i>(weights + kLanes);
       TREADLE_UNROLL
@@ -96,7 +96,7 @@ struct Int8Format {
       for (int run = 0; run < kRuns; ++run) DotRun<kRows, kPanels>(inputs, weights, stride, run, distance, dots);
       TREADLE_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        if (kPanels > 1 && v % 2 == 0) Fetch(weights[v / 2 * stride].scales, distance);
+        if (kPanels > 1 && v % 2 == 0) FetchOnce(weights[v / 2 * stride].scales, distance);
         const F8 scales = Load(weights[v / 2 * stride].scales + v % 2 * kLanes);
         TREADLE_UNROLL
         for (int r = 0; r < kRows; ++r) {

@@ -148,8 +148,10 @@ TREADLE_INLINE F8 Exp(F8 x) {
   const F8 exponent = shifted - kRounder;
   // ln 2 in two parts, the first short enough for an exact product.
   const F8 rest = MulAdd(exponent, Splat(-1.42860682e-6f), MulAdd(exponent, Splat(-0.693145752f), bounded));
+  constexpr float kTerms[] = {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f};
   F8 series = Splat(1.f / 720);
-  for (float term : {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f}) series = MulAdd(series, rest, Splat(term));
+#pragma GCC unroll 6
+  for (float term : kTerms) series = MulAdd(series, rest, Splat(term));
   return x < -80.f ? F8{} : series * (F8)(((U8)shifted + 127) << 23);
 }
 
