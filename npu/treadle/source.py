@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -71,6 +72,12 @@ class Source:
         return load_tokenizer(self.folder, self.vocab_file)
 
     def weights(self, backend: Backend) -> Weights:
+        if backend.formats.int4 and not (self.manifest and self.manifest.quant == "int4"):
+            logging.getLogger("treadle").warning(
+                "the int4 weights of %s are rounded plainly; `treadle convert --quant int4` calibrates them, "
+                "and errs far less",
+                self.name,
+            )
         return (EngineWeights if self.manifest and self.manifest.engine else CheckpointWeights)(self.tensors, backend)
 
     @contextlib.contextmanager

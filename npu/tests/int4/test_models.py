@@ -88,7 +88,22 @@ def test_plain_rounding_says_once_that_convert_does_better(made, caplog, tmp_pat
     for model, times in ((source, 1), (tmp_path / "int8", 1), (checkpoint, 0), (engine, 0)):
         caplog.clear()
         assert distance(logits(model, quant="int4"), logits(source, quant="none")) < 0.4
-        assert caplog.text.count("treadle convert --quant int4") == times
+        assert caplog.text.count(f"{model} are rounded plainly; `treadle convert --quant int4`") == times
+
+
+def test_build_rounds_a_wider_checkpoint_as_generate_does(made, caplog, tmp_path):
+    source, _, _ = made("qwen3")
+    convert.run([f"--model={source}", f"--output-dir={tmp_path}/wide", "--quant=none"])
+    engine = build_engine(tmp_path / "wide", tmp_path / "engine", "--quant=int4")
+    assert "rounded plainly" in caplog.text
+    assert torch.equal(logits(engine), logits(source, quant="int4"))
+
+
+def test_an_engine_drafts_for_a_model_in_int8(made):
+    (source, _, engine), sampling = made("llama"), Sampling(max_new_tokens=12, ignore_eos=True)
+    llm = LLM(source, threads=1, next_n=2, draft_model_path=engine)
+    assert llm.generate([IDS], sampling) == LLM(source, threads=1).generate([IDS], sampling)
+    assert llm._engine.accepted > 0
 
 
 @pytest.mark.parametrize(("device", "backend"), [("cuda", "cuda"), ("npu", "ascend")])

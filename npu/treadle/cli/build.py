@@ -5,7 +5,7 @@ from pathlib import Path
 
 from treadle.cli.shared_flags import RecipeFlags
 from treadle.configure import configure, report_unused
-from treadle.settings import Device, Dtype, Settings
+from treadle.settings import Device, Dtype, Quant, Settings
 from treadle_common import command
 from treadle_common.errors import UserError
 from treadle_common.flags import flag
@@ -13,11 +13,12 @@ from treadle_common.flags import flag
 
 @dataclass(frozen=True, kw_only=True)
 class Options(RecipeFlags):
-    """Packs a checkpoint, in its own format, for this device and the recipe's ranks. --model takes the engine."""
+    """Packs a checkpoint for this device and the recipe's ranks. --model takes the engine."""
 
     checkpoint_dir: Path = flag("What `treadle convert` wrote.")
     output_dir: Path = flag("A folder that is new or empty.")
     device: Device = flag("What to pack for; auto is the CPU.", default="auto")
+    quant: Quant = flag("auto is the checkpoint's format. Only `convert` calibrates int4.", default="auto")
     dtype: Dtype = flag("As in `treadle generate`.", default="auto")
     max_context: int | None = flag("Most tokens in a sequence. Default: the model's.", default=None, minimum=1)
     max_batch_size: int | None = flag(
@@ -39,7 +40,7 @@ def run(argv: list[str]) -> None:
         options.checkpoint_dir,
         options.recipe,
         options.set,
-        quant=checkpoint.manifest.quant,
+        quant=checkpoint.manifest.quant if options.quant == "auto" else options.quant,
         dtype=options.dtype,
         device=options.device,
         max_context=options.max_context,

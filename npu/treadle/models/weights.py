@@ -2,7 +2,6 @@
 
 import abc
 import functools
-import logging
 
 import torch
 
@@ -37,12 +36,15 @@ class Weights(abc.ABC):
         return Norm(self.vector(spec), spec.eps)
 
     def table(self, spec: Spec) -> Table:
-        # A rank looks its slice up in plain torch, which needs floats.
-        if self.backend.formats.int4 and not spec.embedding_rows:
+        if self._is_table_packed(spec):
             return self.matrix(MatrixSpec([[spec.embedding]]))
         table = self._embedding(spec, spec.embedding_rows or slice(0, spec.vocabulary))
         dtype = self.backend.formats.dtype
         return self.backend.table(table if dtype == torch.float32 else table.to(dtype))
+
+    def _is_table_packed(self, spec: Spec) -> bool:
+        # A rank looks its slice up in plain torch, which needs floats.
+        return self.backend.formats.int4 and not spec.embedding_rows
 
     @abc.abstractmethod
     def _matrix(self, spec: MatrixSpec) -> Matrix: ...
@@ -53,8 +55,6 @@ class Weights(abc.ABC):
 
 class CheckpointWeights(Weights):
     """Has the backend pack each matrix."""
-
-    _has_warned = False
 
     def _matrix(self, spec: MatrixSpec) -> Matrix:
         formats, wide = self.backend.formats, keeps_int8(spec)
@@ -67,8 +67,6 @@ class CheckpointWeights(Weights):
             weight = self._tensors.weight(linear.name, linear.shape)
             if not isinstance(weight, torch.Tensor) and not (is_quantised and isinstance(weight, wanted)):
                 weight = weight.restored(linear.shape[-1])
-            if is_quantised and wanted is Int4Weight and isinstance(weight, torch.Tensor):
-                self._warn_of_rounding()
             bias = self._tensors.floats(f"{linear.name}.bias", linear.shape[:1]) if linear.bias else None
             return Projection(weight, bias, wide)
 
@@ -92,13 +90,6 @@ class CheckpointWeights(Weights):
         assert isinstance(weight, Int8Weight)
         return weight.restored(spec.width)
 
-    def _warn_of_rounding(self) -> None:
-        if not self._has_warned:
-            logging.getLogger("treadle").warning(
-                "int4 weights are rounded plainly; `treadle convert --quant int4` calibrates them, and errs far less"
-            )
-        self._has_warned = True
-
 
 def _columns(weight: torch.Tensor | Int8Weight | Int4Weight, columns: slice) -> torch.Tensor | Int8Weight | Int4Weight:
     if isinstance(weight, torch.Tensor):
@@ -113,6 +104,10 @@ class EngineWeights(Weights):
         names = {role: f"{engine_name(spec)}.{role}" for role in ("weight", "signs", "bias")}
         held = {role: name for role, name in names.items() if role == "weight" or name in self._tensors}
         return Matrix(spec.layout, {role: self._tensors.read(name) for role, name in held.items()})
+
+    def _is_table_packed(self, spec: Spec) -> bool:
+        # A draft model's engine need not be in the backend's format.
+        return self._tensors.is_quantised(f"{spec.embedding.name}.weight")
 
     def _embedding(self, spec: Spec, rows: slice) -> torch.Tensor:
         return self._tensors.floats(f"{spec.embedding.name}.weight", (rows.stop - rows.start, spec.width))
