@@ -1,6 +1,8 @@
 """What a decode step costs outside its kernels, and how time and memory grow with ten times the work."""
 
 import functools
+import gc
+import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,18 +24,27 @@ class Options:
     rounds: int = flag("How often each decode runs; the median counts.", default=9, minimum=1)
 
 
+@dataclass(frozen=True)
+class _Job:
+    prompts: list[list[int]]
+    new_tokens: int
+    after_prefill: bool = False
+
+
 def main(argv: list[str]) -> None:
     options = command.parse(Options, argv, "overheads [flags]")
     _outside_kernels(options)
-    print("\n| Work | Size | Seconds | New memory, MB |\n|---|--:|--:|--:|")
-    jobs: tuple[tuple[str, int, Callable[[int], tuple[list[list[int]], int]]], ...] = (
-        ("Tokens in one prompt", 400, lambda n: ([[7] * n], 1)),
-        ("Requests decoding 32 tokens together", 6, lambda n: ([[index] for index in range(n)], 32)),
-        ("Requests of 2 tokens, queued", 100, lambda n: ([[index] for index in range(n)], 2)),
+    print("\n| Work | Size | Seconds | New memory, MB | Ten times: seconds | New memory, MB |\n|---|" + "--:|" * 5)
+    jobs: tuple[tuple[str, int, Callable[[int], _Job]], ...] = (
+        ("Tokens in one prompt", 400, lambda n: _Job([[7] * n], 1)),
+        ("Tokens of context, decoding 64 more", 400, lambda n: _Job([[7] * n], 64, after_prefill=True)),
+        ("Requests decoding 32 tokens together", 6, lambda n: _Job([[index] for index in range(n)], 32)),
+        ("Requests of 2 tokens, queued", 100, lambda n: _Job([[index] for index in range(n)], 2)),
     )
     for name, size, job in jobs:
-        for count in (size, 10 * size):
-            print(f"| {name} | {count:,} | {_cost(LLM(options.model), *job(count))} |", flush=True)
+        runs = [[*_cost(options.model, job(size)), *_cost(options.model, job(10 * size))] for _ in range(3)]
+        figures = "{:.2f} | {:.0f} | {:.2f} | {:.0f}".format(*map(statistics.median, zip(*runs, strict=True)))
+        print(f"| {name} | {size} | {figures} |", flush=True)
 
 
 def _outside_kernels(options: Options) -> None:
@@ -60,10 +71,16 @@ def _outside_kernels(options: Options) -> None:
     print(f"| Temperature 0.8, top-k 40, top-p 0.95 | {sampling:.1%} | {(1 - sampling) / (1 - greedy):.1%} of greedy |")
 
 
-def _cost(llm: LLM, prompts: list[list[int]], new_tokens: int) -> str:
-    memory, start = psutil.Process().memory_info().rss, time.perf_counter()
-    llm.generate(prompts, Sampling(max_new_tokens=new_tokens, ignore_eos=True))
-    return f"{time.perf_counter() - start:.2f} | {(psutil.Process().memory_info().rss - memory) / 1e6:.0f}"
+def _cost(model: str, job: _Job) -> tuple[float, float]:
+    """Seconds and new megabytes, on a model of its own."""
+    llm = LLM(model)
+    gc.collect()  # Or the last model might be freed meanwhile.
+    memory = psutil.Process().memory_info().rss
+    if job.after_prefill:
+        llm.generate(job.prompts, Sampling(max_new_tokens=1))
+    start = time.perf_counter()
+    llm.generate(job.prompts, Sampling(max_new_tokens=job.new_tokens, ignore_eos=True))
+    return time.perf_counter() - start, (psutil.Process().memory_info().rss - memory) / 1e6
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
 """The table and plot of docs/performance.md: each workload beside its peer, in turns, with equal threads."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 
@@ -12,6 +13,7 @@ from treadle import LLM, progress
 from treadle.measure.llama_cpp import GGUF_TYPES, LlamaCpp
 from treadle.measure.speed import Workloads, in_turns, memory_bandwidth
 from treadle.measure.transformers_peer import TransformersPeer
+from treadle.placement import threads_for
 from treadle_common import atomic, command
 from treadle_common.flags import flag
 
@@ -40,21 +42,25 @@ class Row:
     work: str
     ours: float
     theirs: float
-    share: float | None
-    """Of the memory bandwidth, for the decode of one request."""
+    reading: float | None
+    """Bytes a second, in the decode of one request."""
 
 
 def main(argv: list[str]) -> None:
     options = command.parse(Options, argv, "speed_table --peer PATH [flags]")
+    models, quants = options.model or _MODELS, options.quant or get_args(Quant)
+    rows, bandwidth = [], 0.0
+    for model, quant in itertools.product(models, quants):
+        for row in _measure(model, quant, options, is_first=model == models[0]):
+            rows.append(row)
+            # The best of the whole run, because a slow moment would flatter the row beside it.
+            bandwidth = max(bandwidth, memory_bandwidth(threads_for(None)))
     print("| Model | Work | Treadle | Peer | Ratio | Share of bandwidth |\n|---|---|--:|--:|--:|--:|")
-    rows, models = [], options.model or _MODELS
-    for model in models:
-        for quant in options.quant or ("int8", "int4", "none"):
-            for row in _measure(model, quant, options, is_first=model == models[0]):
-                share = "" if row.share is None else f"{row.share:.0%}"
-                speeds = f"{row.ours:.1f} | {row.theirs:.1f} | {row.ours / row.theirs:.2f}x"
-                print(f"| {row.model} | {row.work} | {speeds} | {share} |", flush=True)
-                rows.append(row)
+    for row in rows:
+        share = "" if row.reading is None else f"{row.reading / bandwidth:.0%}"
+        speeds = f"{row.ours:.1f} | {row.theirs:.1f} | {row.ours / row.theirs:.2f}x"
+        print(f"| {row.model} | {row.work} | {speeds} | {share} |")
+    print(f"\nThe memory bandwidth is {bandwidth / 1e9:.1f} GB/s.")
     if options.plot:
         draw(rows, options.plot)
 
@@ -63,28 +69,27 @@ def _measure(model: str, quant: Quant, options: Options, is_first: bool) -> Iter
     llm, name = LLM(model, quant=quant), model.rpartition("/")[2]
     ours, placement = Workloads(llm), llm._runtime.placement
 
-    def row(work: str, own: Callable[[], float], peer: Callable[[], Sequence[float]], step_bytes: int = 0) -> Row:
+    def row(work: str, own: Callable[[], float], peer: Callable[[], Sequence[float]], step_bytes: float = 0) -> Row:
         own()  # The warm-up.
-        runs = [lambda: [own()], peer, *[lambda: [memory_bandwidth(placement.threads)]] * bool(step_bytes)]
         with progress.bar(f"{name}, {work}", options.rounds, "round") as bar:
-            speed, theirs, *bandwidth = in_turns(options.rounds, *runs, on_round=bar.update)
-        return Row(name, work, speed, theirs, speed * step_bytes / bandwidth[0] if bandwidth else None)
+            speed, theirs = in_turns(options.rounds, lambda: [own()], peer, on_round=bar.update)
+        return Row(name, work, speed, theirs, speed * step_bytes or None)
 
     if quant == "none":
         torch.set_num_threads(placement.threads)
-        decode = TransformersPeer(llm._runtime.source.folder, torch.device("cpu"), torch.bfloat16).decoder(1, 32)
-        yield row("bf16 decode", lambda: ours.decode(32), lambda: [decode()], placement.active_bytes)
+        decode = TransformersPeer(llm._runtime.source.folder, torch.device("cpu"), torch.bfloat16).decoder(1, 128)
+        yield row("bf16 decode", lambda: ours.decode(128), lambda: [decode()], ours.step_bytes(128))
         return
     peer = LlamaCpp.find(options.peer, options.peer / f"{name}-{GGUF_TYPES[quant]}.gguf")
     yield row(f"{quant} prefill", lambda: ours.prefill(512), lambda: peer.prefill(placement.threads, 512))
-    decodes = {"": ((128, 1, 0), placement.active_bytes)}
+    decodes = {"": (128, 1, 0)}
     if quant == "int8":
-        decodes[", 16 requests"] = (64, 16, 32), 0
+        decodes[", 16 requests"] = (64, 16, 32)
     if quant == "int8" and is_first:
-        decodes[", context 4,096"] = (128, 1, 4096), placement.active_bytes + 4096 // 16 * placement.page_bytes
-    for detail, (sizes, step_bytes) in decodes.items():
+        decodes[", context 4,096"] = (128, 1, 4096)
+    for detail, sizes in decodes.items():
         own, theirs = functools.partial(ours.decode, *sizes), functools.partial(peer.decode, placement.threads, *sizes)
-        yield row(f"{quant} decode{detail}", own, theirs, step_bytes)
+        yield row(f"{quant} decode{detail}", own, theirs, ours.step_bytes(*sizes) if sizes[1] == 1 else 0)
 
 
 def draw(rows: Sequence[Row], path: Path) -> None:

@@ -118,6 +118,15 @@ def test_bench_takes_the_peers_best_setting(folder, tmp_path, capsys):
     assert (calls.count("-t 1 -p 9 -n 0 "), calls.count("-t 1 -p 0 -n 128 ")) == (2, 2)
 
 
+def test_bench_refuses_a_batch_that_the_cache_cannot_hold_at_once(folder, capsys):
+    flags = [f"--model={folder}", "--only=decode", "--rounds=1", "--batch-size=8", "--context=40", "--new-tokens=8"]
+    with pytest.raises(UserError, match=r"--kv-cache-bytes to \d+") as refusal:
+        bench.run([*flags, "--kv-cache-bytes=50000"])
+    enough = next(word for word in str(refusal.value).split() if word.isdigit())
+    bench.run([*flags, f"--kv-cache-bytes={enough}", "--json"])
+    assert json.loads(capsys.readouterr().out)["decode"]["batch_size"] == 8
+
+
 @pytest.mark.parametrize(
     ("argv", "message"),
     [

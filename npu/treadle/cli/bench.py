@@ -11,6 +11,7 @@ from treadle import progress
 from treadle.cli import bench_url
 from treadle.cli.shared_flags import ModelFlags
 from treadle.measure.llama_cpp import GGUF_TYPES, LlamaCpp
+from treadle.step import pages_for
 from treadle_common import command
 from treadle_common.errors import UserError
 from treadle_common.flags import flag
@@ -30,7 +31,7 @@ class Options:
     only: Literal["prefill", "decode"] | None = flag("Measure just this.", default=None)
     rounds: int = flag("How often each runs; the median counts.", default=5, minimum=1)
     peer: Path | None = flag("A folder that holds llama-bench, or has it in bin or build/bin.", default=None)
-    peer_model: Path | None = flag("The same model as GGUF. Default: PEER/<model's name>-Q8_0.gguf.", default=None)
+    peer_model: Path | None = flag("The same model as GGUF. Default: PEER/NAME-Q8_0.gguf, -Q4_0 or -f16.", default=None)
     json: bool = flag("Print one JSON object.", default=False)
     model: ModelFlags
 
@@ -57,8 +58,9 @@ def _measure(options: Options) -> dict[str, Any]:
     llm = options.model.load()
 
     from treadle.measure import speed  # Imports torch, which --help should not wait for.
+    from treadle.placement import threads_for
 
-    placement, name = llm._runtime.placement, llm._runtime.source.name
+    placement, plan, name = llm._runtime.placement, llm._runtime.settings.plan, llm._runtime.source.name
     ours, peer = speed.Workloads(llm), _peer(options, name, placement.weight_format)
     sizes = {"prefill": (options.prompt_tokens,), "decode": (options.new_tokens, options.batch_size, options.context)}
     sizes = {work: each for work, each in sizes.items() if options.only in (None, work)}
@@ -66,22 +68,27 @@ def _measure(options: Options) -> dict[str, Any]:
         raise UserError(
             f"--prompt-tokens, and --new-tokens with --context, must be under the context of {llm.max_context}"
         )
-    if options.batch_size > placement.limits.sequences * llm._runtime.settings.plan.attn_dp_size:
+    if options.batch_size > placement.limits.sequences * plan.attn_dp_size:
         raise UserError(f"--batch-size {options.batch_size} needs as large a --max-batch-size")
+    pages = -(-options.batch_size // plan.attn_dp_size) * pages_for(options.context + options.new_tokens)
+    if "decode" in sizes and pages > placement.limits.pages:
+        raise UserError(f"the batch would run in waves; set --kv-cache-bytes to {pages * placement.page_bytes} or more")
+    peer_threads = threads_for(placement.threads * plan.world_size)
     report: dict[str, Any] = {"model": name, "threads": placement.threads, "active_bytes": placement.active_bytes}
     with progress.bar("Measuring", options.rounds * len(sizes), "run") as bar:
         for work, each in sizes.items():
             own = functools.partial(getattr(ours, work), *each)
             own()  # The warm-up.
-            theirs = [functools.partial(getattr(peer, work), placement.threads, *each)] if peer else []
+            theirs = [functools.partial(getattr(peer, work), peer_threads, *each)] if peer else []
             speeds = speed.in_turns(options.rounds, lambda run=own: [run()], *theirs, on_round=bar.update)  # type: ignore[misc]
             report[work] = dict(zip(("tokens", "batch_size", "context"), each, strict=False)) | {"treadle": speeds[0]}
             if peer:
                 report[work] |= {"llama_cpp": speeds[1], "ratio": speeds[0] / speeds[1]}
     if placement.device.type == "cpu" and "decode" in report:
         report["memory_bandwidth"] = speed.memory_bandwidth(placement.threads)
-        steps = report["decode"]["treadle"] / options.batch_size
-        report["bandwidth_share"] = steps * placement.active_bytes / report["memory_bandwidth"]
+        undrafted = 1 - llm._engine.accepted / ((1 + options.rounds) * options.batch_size * options.new_tokens)
+        steps = report["decode"]["treadle"] / options.batch_size * undrafted
+        report["bandwidth_share"] = steps * ours.step_bytes(*sizes["decode"]) / report["memory_bandwidth"]
     return report
 
 
@@ -94,7 +101,7 @@ def _table(report: dict[str, Any]) -> str:
         lines.append(f"{name + ' ' + str(row['tokens']):<14}{row['treadle']:>10.1f}{beside}")
     if "bandwidth_share" in report:
         lines.append(
-            f"Decode reads its weights at {report['bandwidth_share']:.0%} of the measured memory bandwidth, "
+            f"Decode reads a token's weights and the cache at {report['bandwidth_share']:.0%} of the measured memory bandwidth, "
             f"{report['memory_bandwidth'] / 1e9:.1f} GB/s."
         )
     return "\n".join(lines)

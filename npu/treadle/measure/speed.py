@@ -12,6 +12,7 @@ import torch
 from treadle.backends.cpu.memory import reserve
 from treadle.llm import LLM
 from treadle.settings import Sampling
+from treadle.step import PAGE_SIZE
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,11 @@ class Workloads:
             prefilling.discard(next(pieces).index)
             start = time.perf_counter()
         return sum(1 for _ in pieces) / (time.perf_counter() - start)
+
+    def step_bytes(self, tokens: int, batch_size: int = 1, context: int = 0) -> float:
+        """What a step of `decode` reads on average: one token's weights, and each request's cache."""
+        placement = self.llm._runtime.placement
+        return placement.active_bytes + batch_size * (context + tokens / 2) * placement.page_bytes / PAGE_SIZE
 
     def _prompt(self, tokens: int, seed: int | None = None) -> list[int]:
         """Without a seed it is a fresh one, which the engine cannot find in its cache."""
