@@ -1,5 +1,6 @@
 """Settles every `auto`: the device, the backend, the number formats, and what fits in memory."""
 
+import gc
 import logging
 from dataclasses import dataclass
 
@@ -90,11 +91,12 @@ def footprint(spec: Spec, stored: torch.dtype, settings: Settings) -> Footprint:
     wide = int8.BYTES_PER_WEIGHT if formats.int8 else held.itemsize
     each = int4.BYTES_PER_WEIGHT if formats.int4 else wide
     matrices = (weight for weight in spec.weights() if isinstance(weight, MatrixSpec))
-    matrix_bytes = int(sum(m.size * (held.itemsize if m.exact else wide if keeps_int8(m) else each) for m in matrices))
+    exact = 4 if _backend(settings) == "cuda" else held.itemsize
+    matrix_bytes = int(sum(m.size * (exact if m.exact else wide if keeps_int8(m) else each) for m in matrices))
     rows = spec.embedding_rows or slice(0, spec.vocabulary)
     # On a CPU the embedding stays in its file.
     table_bytes = (rows.stop - rows.start) * spec.width * held.itemsize * (settings.device not in ("auto", "cpu"))
-    if formats.int4 and spec.head.stack[0][0] != spec.embedding:
+    if formats.int4 and (spec.embedding_rows or spec.head.stack[0][0] != spec.embedding):
         table_bytes = int((rows.stop - rows.start) * spec.width * (4 if spec.embedding_rows else wide))
     return Footprint(
         weight_format="int4" if formats.int4 else "int8" if formats.int8 else _name(held),
@@ -202,6 +204,9 @@ def _device(settings: Settings, seat: Seat) -> tuple[torch.device, int]:
         raise UserError(f"{seat.on_host} ranks need a GPU each, and torch sees {torch.cuda.device_count()}")
     if settings.plan.world_size > 1:
         torch.cuda.set_device(seat.local_rank)
+    # A model that was dropped still counts as used while a cycle or torch's allocator holds it.
+    gc.collect()
+    torch.cuda.empty_cache()
     return torch.device("cuda", torch.cuda.current_device()), torch.cuda.mem_get_info()[0]
 
 
