@@ -5,7 +5,7 @@ import dataclasses
 import json
 import logging
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -47,12 +47,11 @@ def run(argv: list[str]) -> None:
     watch = Stopwatch(llm._engine)
     # On a terminal the answers show the progress, and a bar would draw over them.
     with progress.bar("Generating", len(prompts), "prompt", show=len(prompts) > 1 and not sys.stdout.isatty()) as bar:
-        for piece in _in_order(watch.time(llm.stream(prompts, sampling))):
+        for piece in _in_order(watch.time(llm.stream(prompts, sampling)), on_finish=bar.update):
             if not options.json:
                 print(piece.text, end="\n" if piece.output else "", flush=True)
             elif piece.output:
                 print(json.dumps(dataclasses.asdict(piece.output)), flush=True)
-            bar.update(piece.output is not None)
     if options.timing or (options.timing is None and (options.model.recipe or options.model.set or settings.next_n)):
         for line in watch.report():
             logging.getLogger("treadle").info(line)
@@ -90,11 +89,12 @@ def _json_prompt(line: str, where: str) -> str:
     return prompt
 
 
-def _in_order(pieces: Iterable[Piece]) -> Iterator[Piece]:
+def _in_order(pieces: Iterable[Piece], on_finish: Callable[[int], object]) -> Iterator[Piece]:
     """Passes on the first unfinished prompt's pieces as they come, and keeps the others' until their turn."""
     kept: dict[int, collections.deque[Piece]] = collections.defaultdict(collections.deque)
     turn = 0
     for piece in pieces:
+        on_finish(int(piece.output is not None))  # Even 0 redraws the clock.
         kept[piece.index].append(piece)
         while kept[turn]:
             due = kept[turn].popleft()
