@@ -1,7 +1,6 @@
 """One step on many ranks. Rank 0 leads: it alone has the engine, and the others run the steps that it announces."""
 
 import functools
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -103,6 +102,5 @@ def _is_worth_halving(step: Step) -> bool:
 def _halves(step: Step) -> tuple[Step, Step]:
     """Cut between the two requests that lie nearest to the middle."""
     tokens = len(step.token_ids)
-    ends = itertools.accumulate(len(list(rows)) for _, rows in itertools.groupby(step.table_starts))
-    cut = min(ends, key=lambda end: abs(2 * end - tokens), default=0)
+    cut = min((rows.stop for rows in step.sequence_rows()), key=lambda end: abs(2 * end - tokens), default=0)
     return step.part(0, cut), step.part(cut, tokens)

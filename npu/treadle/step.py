@@ -51,6 +51,10 @@ class Step:
         self.output_rows += range(len(self.token_ids) - outputs, len(self.token_ids))
         self.replica_tokens[replica] += count
 
+    def sequence_rows(self) -> list[range]:
+        ends = itertools.accumulate(len(list(rows)) for _, rows in itertools.groupby(self.table_starts))
+        return [range(*rows) for rows in itertools.pairwise([0, *ends])]
+
     def part(self, start: int, stop: int) -> "Step":
         """The rows from `start` to `stop`, which are whole sequences."""
         low, high = (

@@ -80,12 +80,11 @@ class ReferenceBackend(Backend):
         def indices(values: Sequence[int]) -> Tensor:
             return torch.tensor(values, dtype=torch.long, device=self._device)
 
-        page_tables, sequences, end = indices(step.page_tables), [], 0
-        for table_start, tokens in itertools.groupby(step.table_starts):
-            start, end = end, end + len(list(tokens))
-            context = torch.arange(step.positions[end - 1] + 1, device=self._device)
-            slots = page_tables[table_start + context // PAGE_SIZE] * PAGE_SIZE + context % PAGE_SIZE
-            sequences.append((slice(start, end), slots))
+        page_tables, sequences = indices(step.page_tables), []
+        for rows in step.sequence_rows():
+            context = torch.arange(step.positions[rows[-1]] + 1, device=self._device)
+            slots = page_tables[step.table_starts[rows.start] + context // PAGE_SIZE] * PAGE_SIZE + context % PAGE_SIZE
+            sequences.append((slice(rows.start, rows.stop), slots))
         return _Batch(indices(step.token_ids), indices(step.positions), indices(step.output_rows), sequences)
 
     def embed(self, batch: _Batch, table: Table, scale: float = 1.0) -> Tensor:

@@ -63,11 +63,10 @@ class Mixed:
         self._contexts: dict[int, list[tuple[slice, Tensor]]] = {}
         self.token_ids, self.positions = self._indices(step.token_ids), self._indices(step.positions)
         self.output_rows, self.slots = self._indices(step.output_rows), self._indices(_slots(step))[:, None]
-        self._runs, row = [], 0
-        for table_start, tokens in itertools.groupby(step.table_starts):
-            count = len(list(tokens))
-            self._runs.append(Run(row, count, step.positions[row + count - 1] + 1, table_start))
-            row += count
+        self._runs = [
+            Run(rows.start, len(rows), step.positions[rows[-1]] + 1, step.table_starts[rows.start])
+            for rows in step.sequence_rows()
+        ]
 
     @functools.cached_property
     def sequences(self) -> list[tuple[slice, Tensor]]:
@@ -129,7 +128,7 @@ def is_decode(step: Step, rows: int, limits: Limits) -> bool:
     return (
         list(step.output_rows) == list(range(tokens))
         and rows <= MOST_REQUESTS
-        and all(len(list(run)) <= _MOST_DECODED for _, run in itertools.groupby(step.table_starts))
+        and all(len(run) <= _MOST_DECODED for run in step.sequence_rows())
         and sum(pages_for(position + 1) for position in step.positions) + rows - tokens <= limits.pages + 1
     )
 
