@@ -1,10 +1,10 @@
 """What drafting by lookup gains on an edit that copies most of its prompt, and costs where nothing repeats."""
 
+import itertools
 import time
 from dataclasses import dataclass
 
 from treadle import LLM, Sampling, progress
-from treadle.measure.speed import in_turns
 from treadle_common import command
 from treadle_common.errors import TreadleError
 from treadle_common.flags import flag
@@ -45,18 +45,23 @@ def measure(argv: list[str]) -> None:
 def _row(plain: LLM, drafting: LLM, task: str, rounds: int) -> str:
     prompt, answers = plain.chat_prompt([{"role": "user", "content": task}]), set()
 
-    def speed(llm: LLM) -> list[float]:
-        pieces = llm.stream([prompt], Sampling(max_new_tokens=140))
-        next(pieces)
-        start = time.perf_counter()
-        *others, last = pieces
-        answers.add(tuple(last.output.token_ids if last.output else ()))
-        return [(len(others) + 1) / (time.perf_counter() - start)]
+    def one_round() -> tuple[float, float]:
+        """The two answers take turns every few tokens, so that both meet the same drift."""
+        streams = [llm.stream([prompt], Sampling(max_new_tokens=140)) for llm in (plain, drafting)]
+        pieces, seconds = [[next(stream)] for stream in streams], [0.0, 0.0]
+        while not all(own[-1].output for own in pieces):
+            for index, stream in enumerate(streams):
+                start = time.perf_counter()
+                pieces[index] += itertools.islice(stream, 24)
+                seconds[index] += time.perf_counter() - start
+        answers.update(tuple(own[-1].output.token_ids) for own in pieces if own[-1].output)
+        bar.update()
+        return (len(pieces[0]) - 1) / seconds[0], (len(pieces[1]) - 1) / seconds[1]
 
     engine = drafting._engine
     engine.accepted = engine.drafted = 0
     with progress.bar("Measuring", rounds, "round") as bar:
-        without, using = in_turns(rounds, lambda: speed(plain), lambda: speed(drafting), on_round=bar.update)
+        without, using = sorted((one_round() for _ in range(rounds)), key=lambda pair: pair[1] / pair[0])[rounds // 2]
     if len(answers) != 1:
         raise TreadleError("drafting changed the answer")
     accepted = f"{engine.accepted // rounds} of {engine.drafted // rounds}"

@@ -11,9 +11,8 @@ import torch
 
 from treadle import LLM, progress
 from treadle.measure.llama_cpp import GGUF_TYPES, LlamaCpp
-from treadle.measure.speed import Workloads, in_turns, memory_bandwidth
+from treadle.measure.speed import Bandwidth, Workloads, in_turns
 from treadle.measure.transformers_peer import TransformersPeer
-from treadle.placement import threads_for
 from treadle_common import atomic, command
 from treadle_common.flags import flag
 
@@ -32,6 +31,7 @@ class Options:
     peer: Path = flag("A build of llama.cpp, with <model's name>-Q8_0.gguf and -Q4_0.gguf beside it.")
     model: tuple[str, ...] = flag("A hub name. Default: both SmolLM2 models and Granite.", default=())
     quant: tuple[Quant, ...] = flag("The formats. Default: all.", default=())
+    decode_only: bool = flag("Only the decode of one request, from an empty context.", default=False)
     rounds: int = flag("How often each runs; the median counts.", default=3, minimum=1)
     plot: Path | None = flag("Where to draw the ratios, as SVG.", default=None)
 
@@ -42,25 +42,20 @@ class Row:
     work: str
     ours: float
     theirs: float
-    reading: float | None
-    """Bytes a second, in the decode of one request."""
+    share: float | None
+    """Of the memory bandwidth, for the decode of one request."""
 
 
 def main(argv: list[str]) -> None:
     options = command.parse(Options, argv, "speed_table --peer PATH [flags]")
-    models, quants = options.model or _MODELS, options.quant or get_args(Quant)
-    rows, bandwidth = [], 0.0
-    for model, quant in itertools.product(models, quants):
-        for row in _measure(model, quant, options, is_first=model == models[0]):
-            rows.append(row)
-            # The best of the whole run, because a slow moment would flatter the row beside it.
-            bandwidth = max(bandwidth, memory_bandwidth(threads_for(None)))
     print("| Model | Work | Treadle | Peer | Ratio | Share of bandwidth |\n|---|---|--:|--:|--:|--:|")
-    for row in rows:
-        share = "" if row.reading is None else f"{row.reading / bandwidth:.0%}"
-        speeds = f"{row.ours:.1f} | {row.theirs:.1f} | {row.ours / row.theirs:.2f}x"
-        print(f"| {row.model} | {row.work} | {speeds} | {share} |")
-    print(f"\nThe memory bandwidth is {bandwidth / 1e9:.1f} GB/s.")
+    rows, models = [], options.model or _MODELS
+    for model, quant in itertools.product(models, options.quant or get_args(Quant)):
+        for row in _measure(model, quant, options, is_first=model == models[0]):
+            share = "" if row.share is None else f"{row.share:.0%}"
+            speeds = f"{row.ours:.1f} | {row.theirs:.1f} | {row.ours / row.theirs:.2f}x"
+            print(f"| {row.model} | {row.work} | {speeds} | {share} |", flush=True)
+            rows.append(row)
     if options.plot:
         draw(rows, options.plot)
 
@@ -71,9 +66,11 @@ def _measure(model: str, quant: Quant, options: Options, is_first: bool) -> Iter
 
     def row(work: str, own: Callable[[], float], peer: Callable[[], Sequence[float]], step_bytes: float = 0) -> Row:
         own()  # The warm-up.
+        if bandwidth := Bandwidth(placement.threads) if step_bytes else None:
+            own = functools.partial(bandwidth.around, own)
         with progress.bar(f"{name}, {work}", options.rounds, "round") as bar:
             speed, theirs = in_turns(options.rounds, lambda: [own()], peer, on_round=bar.update)
-        return Row(name, work, speed, theirs, speed * step_bytes or None)
+        return Row(name, work, speed, theirs, bandwidth.share(step_bytes) if bandwidth else None)
 
     if quant == "none":
         torch.set_num_threads(placement.threads)
@@ -81,15 +78,16 @@ def _measure(model: str, quant: Quant, options: Options, is_first: bool) -> Iter
         yield row("bf16 decode", lambda: ours.decode(128), lambda: [decode()], ours.step_bytes(128))
         return
     peer = LlamaCpp.find(options.peer, options.peer / f"{name}-{GGUF_TYPES[quant]}.gguf")
-    yield row(f"{quant} prefill", lambda: ours.prefill(512), lambda: peer.prefill(placement.threads, 512))
+    if not options.decode_only:
+        yield row(f"{quant} prefill", lambda: ours.prefill(512), lambda: peer.prefill(placement.threads, 512))
     decodes = {"": (128, 1, 0)}
-    if quant == "int8":
+    if quant == "int8" and not options.decode_only:
         decodes[", 16 requests"] = (64, 16, 32)
-    if quant == "int8" and is_first:
-        decodes[", context 4,096"] = (128, 1, 4096)
+        if is_first:
+            decodes[", context 4,096"] = (128, 1, 4096)
     for detail, sizes in decodes.items():
         own, theirs = functools.partial(ours.decode, *sizes), functools.partial(peer.decode, placement.threads, *sizes)
-        yield row(f"{quant} decode{detail}", own, theirs, ours.step_bytes(*sizes) if sizes[1] == 1 else 0)
+        yield row(f"{quant} decode{detail}", own, theirs, ours.step_bytes(*sizes) if not detail else 0)
 
 
 def draw(rows: Sequence[Row], path: Path) -> None:

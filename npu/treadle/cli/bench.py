@@ -75,20 +75,22 @@ def _measure(options: Options) -> dict[str, Any]:
         raise UserError(f"the batch would run in waves; set --kv-cache-bytes to {pages * placement.page_bytes} or more")
     peer_threads = threads_for(placement.threads * plan.world_size)
     report: dict[str, Any] = {"model": name, "threads": placement.threads, "active_bytes": placement.active_bytes}
+    bandwidth = speed.Bandwidth(placement.threads) if placement.device.type == "cpu" and "decode" in sizes else None
     with progress.bar("Measuring", options.rounds * len(sizes), "run") as bar:
         for work, each in sizes.items():
             own = functools.partial(getattr(ours, work), *each)
             own()  # The warm-up.
+            if bandwidth and work == "decode":
+                own = functools.partial(bandwidth.around, own)
             theirs = [functools.partial(getattr(peer, work), peer_threads, *each)] if peer else []
             speeds = speed.in_turns(options.rounds, lambda run=own: [run()], *theirs, on_round=bar.update)  # type: ignore[misc]
             report[work] = dict(zip(("tokens", "batch_size", "context"), each, strict=False)) | {"treadle": speeds[0]}
             if peer:
                 report[work] |= {"llama_cpp": speeds[1], "ratio": speeds[0] / speeds[1]}
-    if placement.device.type == "cpu" and "decode" in report:
-        report["memory_bandwidth"] = speed.memory_bandwidth(placement.threads)
+    if bandwidth:
+        report["memory_bandwidth"] = bandwidth.bytes_a_second()
         undrafted = 1 - llm._engine.accepted / ((1 + options.rounds) * options.batch_size * options.new_tokens)
-        steps = report["decode"]["treadle"] / options.batch_size * undrafted
-        report["bandwidth_share"] = steps * ours.step_bytes(*sizes["decode"]) / report["memory_bandwidth"]
+        report["bandwidth_share"] = bandwidth.share(ours.step_bytes(*sizes["decode"]) * undrafted / options.batch_size)
     return report
 
 
@@ -101,7 +103,7 @@ def _table(report: dict[str, Any]) -> str:
         lines.append(f"{name + ' ' + str(row['tokens']):<14}{row['treadle']:>10.1f}{beside}")
     if "bandwidth_share" in report:
         lines.append(
-            f"Decode reads a token's weights and the cache at {report['bandwidth_share']:.0%} of the measured memory bandwidth, "
-            f"{report['memory_bandwidth'] / 1e9:.1f} GB/s."
+            f"Decode reads a token's weights and the cache at {report['bandwidth_share']:.0%} of the "
+            f"measured memory bandwidth, {report['memory_bandwidth'] / 1e9:.1f} GB/s."
         )
     return "\n".join(lines)

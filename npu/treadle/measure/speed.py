@@ -1,8 +1,10 @@
 """The workloads of `treadle bench`, timed through `LLM`, and the memory bandwidth that bounds them."""
 
+import functools
 import random
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -57,18 +59,31 @@ def in_turns(rounds: int, *runs: Callable[[], Sequence[float]], on_round: Callab
     return [max(map(statistics.median, zip(*own, strict=True))) for own in results]
 
 
-def memory_bandwidth(threads: int) -> float:
-    """Bytes a second that the threads can read from a buffer larger than any cache: the best of several passes."""
-    # Imported late, so that a GPU can be measured from a checkout whose CPU kernels were never built.
-    from treadle.backends.cpu import _bindings as ops
-    from treadle.backends.cpu.library import Kernels
+class Bandwidth:
+    """How fast the threads read a buffer larger than any cache. On a shared machine that changes by the second."""
 
-    data = reserve((2048, 65536), torch.int32, huge_pages=True)
-    data.numpy().fill(1)
-    kernels, call = Kernels(threads), ops.read_memory(data, torch.empty(len(data), dtype=torch.int32))
-    seconds = []
-    for _ in range(8):
-        start = time.perf_counter()
-        kernels.run(call)
-        seconds.append(time.perf_counter() - start)
-    return data.nbytes / min(seconds)
+    def __init__(self, threads: int) -> None:
+        # Imported late, so that a GPU can be measured from a checkout whose CPU kernels were never built.
+        from treadle.backends.cpu import _bindings as ops
+        from treadle.backends.cpu.library import Kernels
+
+        self._data = reserve((2048, 65536), torch.int32, huge_pages=True)
+        self._data.numpy().fill(1)
+        call = ops.read_memory(self._data, torch.empty(len(self._data), dtype=torch.int32))
+        self._read = functools.partial(Kernels(threads).run, call)
+        self._rounds: list[tuple[float, float]] = []
+
+    def around(self, run: Callable[[], float]) -> float:
+        """Returns the run's speed, and notes beside it the best of eight passes before it and eight after."""
+        before, speed, after = self._best_pass(), run(), self._best_pass()
+        self._rounds.append((speed, max(before, after)))
+        return speed
+
+    def bytes_a_second(self) -> float:
+        return statistics.median(bandwidth for _, bandwidth in self._rounds)
+
+    def share(self, bytes_a_token: float) -> float:
+        return statistics.median(speed * bytes_a_token / bandwidth for speed, bandwidth in self._rounds)
+
+    def _best_pass(self) -> float:
+        return self._data.nbytes / min(timeit.repeat(self._read, repeat=8, number=1))
