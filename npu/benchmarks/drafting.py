@@ -43,7 +43,8 @@ def measure(argv: list[str]) -> None:
 
 
 def _row(plain: LLM, drafting: LLM, task: str, rounds: int) -> str:
-    prompt, answers = plain.chat_prompt([{"role": "user", "content": task}]), set()
+    prompt = plain.chat_prompt([{"role": "user", "content": task}])
+    answers: set[tuple[int, ...]] = set()
 
     def one_round() -> tuple[float, float]:
         """The two answers take turns every few tokens, so that both meet the same drift."""

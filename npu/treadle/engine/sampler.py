@@ -58,7 +58,7 @@ def likeliest(logits: Logits, count: int) -> npt.NDArray[np.intp]:
     columns = min(max(1024, 4 * count), len(logits))
     maxima = np.maximum.reduce(logits[: len(logits) // columns * columns].reshape(-1, columns))
     maxima.partition(-count)
-    (ids,) = (logits >= maxima[-count]).nonzero()
+    ids: npt.NDArray[np.intp] = (logits >= maxima[-count]).nonzero()[0]
     return ids[(-logits[ids]).argsort(kind="stable")[:count]]
 
 
