@@ -39,6 +39,8 @@ class Footprint:
     """Of the weights that one token reads."""
     token_bytes: int
     """Of the cache."""
+    bytes_per_weight: float
+    """In a feed-forward matrix."""
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,7 @@ def footprint(spec: Spec, stored: torch.dtype, settings: Settings) -> Footprint:
         weight_bytes=matrix_bytes + table_bytes,
         active_bytes=int(matrix_bytes - spec.idle_weights() * each),
         token_bytes=spec.cached_values * formats.cache.itemsize,
+        bytes_per_weight=each,
     )
 
 

@@ -98,12 +98,13 @@ class _Sizer:
         weights, token = self._bytes(replace(own, layers=[]))
         bare = replace(own, layers=[], predictor=None)
         bare_bytes, experts = self._bytes(bare)[0], 0
+        each = footprint(bare, self._stored, self._settings).bytes_per_weight
         for layer, alike in zip(own.layers, self._alike.values(), strict=True):
             alone = replace(bare, layers=[self._split_output(layer)])
             alone_bytes, layer_token = self._bytes(alone)
             layer_bytes = len(alike) * (alone_bytes - bare_bytes)
             weights, token = weights + layer_bytes, token + len(alike) * layer_token
-            experts += layer_bytes * _expert_weights(layer) // (_weights(alone) - _weights(bare))
+            experts += int(len(alike) * _expert_weights(layer) * each)
         return weights, experts, token
 
     def _bytes(self, spec: Spec) -> tuple[int, int]:
@@ -117,10 +118,6 @@ class _Sizer:
         rows, columns = layer.attention.output.stack[0][0].shape
         output = MatrixSpec([[Linear("o_proj", (rows, -(-columns // self._recipe.o_proj_tp_size)))]])
         return replace(layer, attention=replace(layer.attention, output=output))
-
-
-def _weights(spec: Spec) -> int:
-    return sum(weight.size for weight in spec.weights() if isinstance(weight, MatrixSpec))
 
 
 def _expert_weights(layer: LayerSpec) -> int:
