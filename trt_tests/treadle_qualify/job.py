@@ -30,15 +30,15 @@ class Command:
     """A running command, whose output goes to two log files. Its stderr is also shown, for the progress that it has.
 
     Attributes:
-      stdout, stderr: the lines so far, each with the time at which it was seen.
+      stdout, stderr: the lines so far.
     """
 
     def __init__(self, process: processes.Process, logs: tuple[Path, Path]) -> None:
         self._process = process
         self._logs = logs
         self._read = [0, 0]
-        self.stdout: list[tuple[float, str]] = []
-        self.stderr: list[tuple[float, str]] = []
+        self.stdout: list[str] = []
+        self.stderr: list[str] = []
 
     def poll(self) -> int | None:
         """Waits a moment, takes in new output, and returns the exit status if there is one."""
@@ -52,17 +52,17 @@ class Command:
             self._read[index] += whole
             text = new[:whole].decode(errors="replace")
             if text:
-                lines += [(time.monotonic(), line) for line in text.removesuffix("\n").split("\n")]
+                lines += text.removesuffix("\n").split("\n")
             if index:
                 print(text, end="", file=sys.stderr, flush=True)
         return self._process.returncode
 
     @property
     def output(self) -> str:
-        return "\n".join(line for _, line in self.stdout)
+        return "\n".join(self.stdout)
 
     def failure(self, what: str) -> TreadleError:
-        said = [line.strip() for _, line in self.stderr or self.stdout if line.strip()]
+        said = [line.strip() for line in self.stderr or self.stdout if line.strip()]
         return TreadleError("\n".join([what, *(line[-500:] for line in said[-_QUOTED_LINES:])]))
 
 
@@ -111,7 +111,7 @@ class Job:
             while (status := running.poll()) is None:
                 if time.monotonic() > deadline:
                     raise running.failure(f"stopped at the time limit of {self.task.timeout:g} s")
-        if status == mistake_status and (said := [line for _, line in running.stderr if line.strip()]):
+        if status == mistake_status and (said := [line for line in running.stderr if line.strip()]):
             start = max((index for index, line in enumerate(said) if "error: " in line), default=-1)
             raise UserError("\n".join(said[start:]).split("error: ", 1)[-1])
         if status:

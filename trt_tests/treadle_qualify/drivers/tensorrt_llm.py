@@ -94,7 +94,7 @@ class TensorRTLLM:
         with job.stage("summarize"):
             if summarize:
                 command = job.call([*launcher, *summarize])
-                scores = scripts.printed_scores("\n".join(line for _, line in command.stdout + command.stderr))
+                scores = scripts.printed_scores("\n".join(command.stdout + command.stderr))
                 if "rouge1" not in scores:
                     raise command.failure("summarize.py ended well but printed no ROUGE-1")
             # summarize.py gives only means. The other gates need each answer, on the same articles as the reference.

@@ -198,6 +198,6 @@ def _text_flags(job: Job) -> list[str]:
 
 def _speed(command: Command) -> float | None:
     """What --timing reports. Only the engine's own clock knows when loading ended: its lines may be relayed late."""
-    log = "\n".join(line for _, line in command.stderr)
+    log = "\n".join(command.stderr)
     found = re.search(r"\d+ tokens for \d+ prompts, (\d+\.\d+) a second", log)
     return float(found[1]) if found else None
