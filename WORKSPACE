@@ -53,5 +53,5 @@ open_mpi(name = "open_mpi")
 
 torch_npu_wheel(
     name = "torch_npu_wheel",
-    script = "//npu/tests/ascend:wheel_file.py",
+    script = "//npu/tests/backends/ascend:wheel_file.py",
 )

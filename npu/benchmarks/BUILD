@@ -13,7 +13,7 @@ py_binary(
 py_binary(
     name = "drafting",
     srcs = ["drafting.py"],
-    deps = ["//npu:runtime"],
+    deps = ["//npu:cli"],
 )
 
 py_binary(
@@ -28,11 +28,11 @@ py_binary(
 py_binary(
     name = "overheads",
     srcs = ["overheads.py"],
-    deps = ["//npu:runtime"],
+    deps = ["//npu:cli"],
 )
 
 py_binary(
     name = "speed_table",
     srcs = ["speed_table.py"],
-    deps = ["//npu:runtime"],
+    deps = ["//npu:cli"],
 )

@@ -4,7 +4,8 @@ import itertools
 import time
 from dataclasses import dataclass
 
-from treadle import LLM, Sampling, progress
+from treadle import LLM, Sampling
+from treadle.runtime import progress
 from treadle_common import command
 from treadle_common.errors import TreadleError
 from treadle_common.flags import flag
@@ -59,7 +60,7 @@ def _row(plain: LLM, drafting: LLM, task: str, rounds: int) -> str:
         bar.update()
         return (len(pieces[0]) - 1) / seconds[0], (len(pieces[1]) - 1) / seconds[1]
 
-    engine = drafting._engine
+    engine = drafting._runtime.engine
     engine.accepted = engine.drafted = 0
     with progress.bar("Measuring", rounds, "round") as bar:
         without, using = sorted((one_round() for _ in range(rounds)), key=lambda pair: pair[1] / pair[0])[rounds // 2]

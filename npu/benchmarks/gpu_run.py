@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 import torch
 
-from treadle.measure.transformers_peer import TransformersPeer
+from treadle.bench.transformers_peer import TransformersPeer
 from treadle_common import command
 from treadle_common.errors import TreadleError, UserError
 from treadle_common.flags import flag
@@ -63,7 +63,7 @@ def _test() -> None:
     # Collecting the other files would need the CPU's kernels, and packages that a GPU machine may lack.
     marked = (path for path in _ROOT.glob("*/tests/**/test_*.py") if "mark.gpu" in path.read_text(encoding="utf-8"))
     marks = "(gpu or multi_gpu)" if torch.cuda.device_count() > 1 else "gpu and not multi_gpu"
-    paths = ["npu/tests/conformance", *sorted(marked)]
+    paths = ["npu/tests/backends/conformance", *sorted(marked)]
     if _python("-m", "pytest", "-q", "-m", f"{marks} and not trtllm", *paths, cwd=_ROOT, stdout=sys.stderr).returncode:
         raise TreadleError("the GPU tests failed; to measure all the same, use --only speed")
 

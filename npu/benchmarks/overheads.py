@@ -11,7 +11,7 @@ import psutil
 
 from treadle import LLM, Sampling
 from treadle.backends.cpu.library import Kernels, Program
-from treadle.measure.speed import Workloads, in_turns
+from treadle.bench.speed import Workloads, in_turns
 from treadle_common import command
 from treadle_common.flags import flag
 
@@ -56,7 +56,7 @@ def _outside_kernels(options: Options) -> None:
         in_kernels[0] += time.perf_counter() - start
 
     Kernels.replay = timed  # type: ignore[method-assign, assignment]
-    ours = Workloads(LLM(options.model))
+    ours = Workloads(LLM(options.model)._runtime)
 
     def outside(**sampling: float) -> list[float]:
         """As a share of the whole, which the machine's drift leaves alone."""

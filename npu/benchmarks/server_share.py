@@ -11,8 +11,9 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from treadle import LLM, Sampling, progress
-from treadle.measure.load import Target, random_prompts
+from treadle import LLM, Sampling
+from treadle.bench.load import Target, random_prompts
+from treadle.runtime import progress
 from treadle_common import command
 from treadle_common.errors import TreadleError
 from treadle_common.flags import flag

@@ -9,10 +9,11 @@ from typing import Literal, get_args
 
 import torch
 
-from treadle import LLM, progress
-from treadle.measure.llama_cpp import GGUF_TYPES, LlamaCpp
-from treadle.measure.speed import Bandwidth, Workloads, in_turns
-from treadle.measure.transformers_peer import TransformersPeer
+from treadle import LLM
+from treadle.bench.llama_cpp import GGUF_TYPES, LlamaCpp
+from treadle.bench.speed import Bandwidth, Workloads, in_turns
+from treadle.bench.transformers_peer import TransformersPeer
+from treadle.runtime import progress
 from treadle_common import atomic, command
 from treadle_common.flags import flag
 
@@ -62,7 +63,7 @@ def main(argv: list[str]) -> None:
 
 def _measure(model: str, quant: Quant, options: Options, is_first: bool) -> Iterator[Row]:
     llm, name = LLM(model, quant=quant), model.rpartition("/")[2]
-    ours, placement = Workloads(llm), llm._runtime.placement
+    ours, placement = Workloads(llm._runtime), llm._runtime.placement
 
     def row(work: str, own: Callable[[], float], peer: Callable[[], Sequence[float]], step_bytes: float = 0) -> Row:
         own()  # The warm-up.

@@ -12,11 +12,10 @@ namespace {
 static_assert(kPageSize == kPanel, "a page of keys is multiplied as one panel");
 
 constexpr int kSpan = 128, kSpanPages = kSpan / kPageSize;
-constexpr int kMostValueDim = 512;
 
 // One query's softmax over some keys is a row of floats: these two, then the values weighted by exp(score - peak).
 constexpr int kPeak = 0, kTotal = 1, kWeighted = kLanes;
-constexpr int kMostPartial = kWeighted + kMostValueDim;
+constexpr int kMostPartial = kWeighted + kMostHeadDim;
 
 // Queries of one sequence that share a key head, in order of position.
 struct Queries {
@@ -117,7 +116,7 @@ class Attention {
 
   // One head's pages for a span.
   struct Pages {
-    int keys, count;
+    int keys, first, count;  // The pages before `first` are outside every query's window, and may be another's by now.
     const T* of_keys[kSpanPages];
     const T* of_values[kSpanPages];
     // In decoding the cache comes from memory, and its pages may lie anywhere. So scoring fetches the values, and
@@ -128,7 +127,8 @@ class Attention {
   template <int kRows>
   __attribute__((noinline)) void AttendSpan(const Queries& queries, int64_t span, float* const* partials) const {
     const int64_t first = span * kSpan, left = queries.positions[kRows - 1] + 1 - first;
-    Pages pages = {static_cast<int>(std::min<int64_t>(kSpan, left)), 0, {}, {}, {}};
+    Pages pages = {static_cast<int>(std::min<int64_t>(kSpan, left)), 0, 0, {}, {}, {}};
+    pages.first = std::max<int64_t>(FirstVisible(queries.positions[0]) - first, 0) / kPageSize;
     pages.count = CeilDiv(pages.keys, kPageSize);
     const auto index = [&](int page) {
       return queries.page_table[first / kPageSize + page] * args_.kv_heads + queries.kv_head;
@@ -163,7 +163,7 @@ class Attention {
   template <int kRows>
   TREADLE_INLINE void Score(const Queries& queries, const Pages& pages, float (&scores)[kRows][kSpan]) const {
     constexpr int kPanels = PanelsFor(kRows);
-    for (int page = 0; page < pages.count; page += kPanels) {
+    for (int page = pages.first / kPanels * kPanels; page < pages.count; page += kPanels) {
       const T *panels[kPanels], *later[kPanels];
       for (int p = 0; p < kPanels; ++p) {
         panels[p] = pages.of_keys[std::min(page + p, pages.count - 1)];
@@ -188,7 +188,7 @@ class Attention {
       F8 sums[kRows][kPanels * kPanelVectors] = {};
       int held[kPanels];
       for (int p = 0; p < kPanels; ++p) held[p] = std::min<int>(panel + p, args_.value_panels - 1);
-      for (int page = 0; page < pages.count; ++page) {
+      for (int page = pages.first; page < pages.count; ++page) {
         const T *panels[kPanels], *later[kPanels];
         for (int p = 0; p < kPanels; ++p) {
           panels[p] = pages.of_values[page] + held[p] * kPageSize * kPanel;
@@ -234,9 +234,9 @@ class Attention {
   void Softmax(float* scores, int keys, int64_t visible_from, int64_t visible_to, float* partial) const {
     const int64_t end = CeilDiv(keys, kLanes) * kLanes;
     if (const float cap = args_.soft_cap) {
-      // cap * tanh(score / cap)
-      for (int i = 0; i < end; i += kLanes)
-        Store(scores + i, cap - 2 * cap / (Exp(Load(scores + i) * (2 / cap)) + 1.f));
+      for (int64_t i = std::max<int64_t>(visible_from, 0) / kLanes * kLanes; i < end; i += kLanes) {
+        Store(scores + i, Capped(Load(scores + i), cap));
+      }
     }
     for (int64_t i = 0; i < std::min(visible_from, end); ++i) scores[i] = -INFINITY;
     for (int64_t i = std::max<int64_t>(visible_to, 0); i < end; ++i) scores[i] = -INFINITY;
@@ -265,6 +265,7 @@ class Attention {
   void Finish(const float* merged, int64_t id) const {
     const int64_t dim = args_.value_dim;
     const float inverse = 1 / merged[kTotal];
+    if (args_.lse) args_.lse[id] = merged[kPeak] + std::log(merged[kTotal]);
     for (int64_t i = 0; i < dim; i += kLanes)
       Store(args_.out + id * dim + i, Load(merged + kWeighted + i) * inverse, dim - i);
   }

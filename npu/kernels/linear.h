@@ -122,7 +122,9 @@ void Multiply(const Format& format, const Args& args, Team& team) {
       const int32_t* band = args.bands + 3 * (1 + task / blocks);
       Format expert = format;
       expert.weight = reinterpret_cast<decltype(format.weight)>(format.Panel(band[0] * args.panels));
-      MultiplyBlock(expert, band[1], band[2], task % blocks * kBlockPanels, output);
+      LinearOutput own = output;
+      if (own.bias) own.bias += band[0] * args.panels * kPanel;
+      MultiplyBlock(expert, band[1], band[2], task % blocks * kBlockPanels, own);
     });
   }
   // A band of inputs stays in the second-level cache while the weights stream past it.

@@ -20,6 +20,8 @@ constants:
   WEIGHT_GROUP_BYTES: 1056 # sizeof(WeightGroup)
   HALF: 32 # Values of a group that share an int4 scale, and the bytes of a group's int4 values.
   INT4_GROUP_BYTES: 544 # sizeof(Int4Group)
+  MOST_HEAD_DIM: 512 # Kernels keep a head's values on the stack.
+  MOST_TAPS: 16 # And a convolution's inputs.
 
 enums:
   # What becomes of a product. For the gated two, each panel holds 8 gate rows and then their 8 up rows.
@@ -64,6 +66,24 @@ ops:
       eps: float
       add: bool
       out: mut f32[capacity, width]
+
+  - name: gate
+    doc: Multiplies `x` by the sigmoid or the SiLU of `gates`. With `norm`, each head of `x` is normed first.
+    args:
+      rows: i32[1]
+      x: f32[capacity, heads, dim]
+      gates: f32[capacity, heads, dim]
+      silu: bool
+      norm: f32[dim]?
+      eps: float
+      out: mut f32[capacity, heads, dim]
+
+  - name: soft_cap
+    doc: Turns each value into `cap * tanh(value / cap)`.
+    args:
+      rows: i32[1]
+      cap: float
+      x: mut f32[capacity, width]
 
   - name: pack_float
     doc: Lays rows into panels, from `first_row` on. With `interleave`, every 8 rows skip the 8 that follow.
@@ -181,7 +201,7 @@ ops:
       rows: i32[1]
       x: f32[capacity, depth]
       weight: floats[matrices, panels, depth, PANEL]
-      bias: f32[panels, PANEL]?
+      bias: f32[matrices, panels, PANEL]?
       scale: float
       epilogue: Epilogue
       bands: i32[most_bands, 3]?
@@ -196,7 +216,7 @@ ops:
       rows: i32[1]
       x: u8[capacity, groups, INPUT_GROUP_BYTES]
       weight: u8[matrices, panels, groups, WEIGHT_GROUP_BYTES]
-      bias: f32[panels, PANEL]?
+      bias: f32[matrices, panels, PANEL]?
       scale: float
       epilogue: Epilogue
       bands: i32[most_bands, 3]?
@@ -211,7 +231,7 @@ ops:
       rows: i32[1]
       x: u8[capacity, groups, INPUT_GROUP_BYTES]
       weight: u8[matrices, panels, panel_bytes]
-      bias: f32[panels, PANEL]?
+      bias: f32[matrices, panels, PANEL]?
       scale: float
       epilogue: Epilogue
       bands: i32[most_bands, 3]?
@@ -283,8 +303,8 @@ ops:
 
   - name: rope_and_cache
     doc: >
-      Norms queries and keys if it has the weights, turns them in place by their angles, and caches keys and values.
-      A token's page table starts at `page_tables[table_starts[token]]`.
+      Norms queries and keys if it has the weights, turns their first `2 * pairs` values in place, and caches keys and
+      values. A token's page table starts at `page_tables[table_starts[token]]`.
     args:
       rows: i32[1]
       positions: i32[capacity]
@@ -299,7 +319,7 @@ ops:
       values: mut floats[pages, kv_heads, value_panels, PAGE_SIZE, PANEL]
     require:
       - keys.dtype == values.dtype != torch.bfloat16
-      - head_dim == 2 * pairs and value_panels == -(-head_dim // PANEL) and all_heads > 2 * kv_heads
+      - head_dim >= 2 * pairs and value_panels == -(-head_dim // PANEL) and all_heads > 2 * kv_heads
 
   - name: rope_and_cache_latent
     doc: >
@@ -325,7 +345,8 @@ ops:
   - name: attend
     doc: >
       Causal attention of the first `heads` of each token's heads over its sequence's pages. Without `values`, each key
-      starts with its value. A `window` or `soft_cap` of 0 is none. `partials` is scratch space.
+      starts with its value. A `window` or `soft_cap` of 0 is none. `partials` is scratch space. `lse` takes the
+      log-sum-exp of each head's scores. No page that lies wholly before a window is read.
     args:
       rows: i32[1]
       positions: i32[capacity]
@@ -339,10 +360,46 @@ ops:
       soft_cap: float
       partials: mut f32[partial_floats]
       out: mut f32[capacity, heads, value_dim]
+      lse: mut f32[capacity, heads]?
     require:
       - keys.dtype != torch.bfloat16 and heads <= all_heads and heads % kv_heads == 0
-      - value_dim <= head_dim and value_dim <= 512
+      - value_dim <= head_dim and value_dim <= MOST_HEAD_DIM
       - values is None or (values.dtype == keys.dtype and value_panels == -(-value_dim // PANEL))
+
+  - name: convolve
+    doc: >
+      SiLU of each channel's causal convolution. Sequence `s` has the rows from `bounds[s]` to `bounds[s + 1]`. Its table
+      has the slot that it starts from, and then the slot that takes the state after each row; -1 is zeros, or none.
+    args:
+      sequences: i32[1]
+      bounds: i32[most_bounds]
+      table_starts: i32[capacity]
+      tables: i32[table_entries]
+      x: f32[capacity, channels]
+      weight: f32[taps, channels]
+      states: mut f32[slots, history, channels]
+      out: mut f32[capacity, channels]
+    require:
+      - history == taps - 1 and taps <= MOST_TAPS
+
+  - name: delta_rule
+    doc: >
+      Gated DeltaNet's recurrence, on sequences and slots as in convolve. A row of `qkv` has the queries, the keys and
+      the values, and a row of `gates` has each head's strength and then its input to the decay.
+    args:
+      sequences: i32[1]
+      bounds: i32[most_bounds]
+      table_starts: i32[capacity]
+      tables: i32[table_entries]
+      qkv: f32[capacity, width]
+      gates: f32[capacity, 2, heads]
+      decay_rate: f32[heads]
+      decay_bias: f32[heads]
+      key_heads: int
+      states: mut f32[slots, heads, value_dim, key_dim]
+      out: mut f32[capacity, heads, value_dim]
+    require:
+      - width == 2 * key_heads * key_dim + heads * value_dim and heads % key_heads == 0 and key_dim <= MOST_HEAD_DIM
 
   - name: read_memory
     doc: Sums each block of memory as fast as it can be read, to measure bandwidth.

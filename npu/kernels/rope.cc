@@ -42,7 +42,7 @@ void TurnAndCache(const RopeAndCacheArgs& args, int64_t token) {
   for (int64_t head = 0; head < heads + args.kv_heads; ++head) {
     float* x = qkv + head * dim;
     if (const float* norm = head < heads ? args.query_norm : args.key_norm) NormRow(x, norm, args.eps, dim, false, x);
-    Turn(x, args.angles + token * dim, args.pairs);
+    Turn(x, args.angles + token * 2 * args.pairs, args.pairs);
   }
   const int64_t page = PageOf(args, token), slot = args.positions[token] % kPageSize;
   for (int64_t head = 0; head < args.kv_heads; ++head) {

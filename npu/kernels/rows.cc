@@ -29,4 +29,28 @@ void RmsNorm(const RmsNormArgs& args, Team& team) {
   });
 }
 
+void Gate(const GateArgs& args, Team& team) {
+  team.ForEach(*args.rows, [&](int64_t row) {
+    for (int64_t head = row * args.heads; head < (row + 1) * args.heads; ++head) {
+      const int64_t dim = args.dim;
+      const float *x = args.x + head * dim, *gates = args.gates + head * dim;
+      float* out = args.out + head * dim;
+      if (args.norm) NormRow(x, args.norm, args.eps, dim, false, out);
+      for (int64_t i = 0; i < dim; i += kLanes) {
+        const F8 gate = Load(gates + i, dim - i), factor = args.silu ? gate * Sigmoid(gate) : Sigmoid(gate);
+        Store(out + i, Load((args.norm ? out : x) + i, dim - i) * factor, dim - i);
+      }
+    }
+  });
+}
+
+void SoftCap(const SoftCapArgs& args, Team& team) {
+  team.ForEach(*args.rows, [&](int64_t row) {
+    float* x = args.x + row * args.width;
+    for (int64_t i = 0; i < args.width; i += kLanes) {
+      Store(x + i, Capped(Load(x + i, args.width - i), args.cap), args.width - i);
+    }
+  });
+}
+
 }  // namespace treadle

@@ -155,4 +155,9 @@ TREADLE_INLINE F8 Exp(F8 x) {
   return x < -80.f ? F8{} : series * (F8)(((U8)shifted + 127) << 23);
 }
 
+TREADLE_INLINE F8 Sigmoid(F8 x) { return 1.f / (1.f + Exp(-x)); }
+
+// cap * tanh(x / cap)
+TREADLE_INLINE F8 Capped(F8 x, float cap) { return cap - 2 * cap / (Exp(x * (2 / cap)) + 1.f); }
+
 }  // namespace treadle

@@ -10,6 +10,7 @@ SOURCES = [
     "linear_int8.cc",
     "pack_int4.cc",
     "pack_int8.cc",
+    "recurrent.cc",
     "rope.cc",
     "rows.cc",
     "thread_pool.cc",

@@ -7,9 +7,9 @@ import safetensors.torch
 import tokenizers
 import torch
 
-from treadle.checkpoint.config import Config
-from treadle.models.families import read_spec
-from treadle.models.spec import VectorSpec
+from treadle.config.json_file import Config
+from treadle.model.families import read_spec
+from treadle.model.parameters import NormSpec, VectorSpec
 
 VOCABULARY = 301
 CHAT_TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ eos_token }}{% endfor %}<assistant>"
@@ -102,6 +102,29 @@ FAMILIES = {
         output_multiplier_scale=0.6,
         **_EXPERTS,
     ),
+    "gemma3_text": _family(
+        "Gemma3",
+        "gemma3_text",
+        num_hidden_layers=3,
+        sliding_window=21,
+        sliding_window_pattern=2,
+        query_pre_attn_scalar=27,
+        rope_theta=5000.0,
+        rope_local_base_freq=100.0,
+        rope_scaling={"rope_type": "linear", "factor": 2.0},
+        tie_word_embeddings=True,
+    ),
+    "qwen3_5_text": _family(
+        "Qwen3_5",
+        "qwen3_5_text",
+        num_hidden_layers=3,
+        full_attention_interval=2,
+        linear_num_key_heads=2,
+        linear_num_value_heads=6,
+        linear_key_head_dim=75,
+        linear_value_head_dim=35,
+        rope_parameters={"rope_type": "default", "rope_theta": 1000.0, "partial_rotary_factor": 0.3},
+    ),
 }
 
 
@@ -115,9 +138,13 @@ def write_model(folder, family="llama", *, shards=1, dtype=torch.float32, edit=l
     }
     generator = torch.Generator().manual_seed(0)
     tensors = {}
-    for name, shape in _shapes(config).items():
+    spec = read_spec(Config(config, "tiny"))
+    offsets = {each.name: each.offset for each in spec.weights() if isinstance(each, NormSpec)}
+    for name, shape in _shapes(spec).items():
         values = torch.randn(shape, generator=generator)
-        tensors[name] = (1 + values / 4 if "norm" in name else 1.2 * values / shape[-1] ** 0.5).to(dtype)
+        values = 1 - offsets[name] + values / 4 if name in offsets else 1.2 * values / shape[-1] ** 0.5
+        # Decays slow enough for a wrong state to show many tokens later.
+        tensors[name] = (3 * values - 3 if name.endswith("A_log") else values).to(dtype)
     edit(tensors)
     folder.mkdir(exist_ok=True, parents=True)
     (folder / "config.json").write_text(json.dumps(config))
@@ -132,14 +159,19 @@ def write_model(folder, family="llama", *, shards=1, dtype=torch.float32, edit=l
     return folder
 
 
-def _shapes(config):
-    spec = read_spec(Config(config, "tiny"))
-    shapes = {f"{spec.embedding.name}.weight": spec.embedding.shape}
-    for weight in spec.weights():
+def _shapes(spec):
+    shapes = {"model.embed_tokens.weight": spec.embedding.first.shape}
+    weights = list(spec.weights())
+    for mixer in (layer.mixer for layer in spec.all_layers):
+        # The order of drawing decides every value. A mixer's output is drawn after its other matrices.
+        last = [each for each in mixer.weights() if not isinstance(each, VectorSpec)][-1]
+        weights.remove(mixer.output)
+        weights.insert(weights.index(last) + 1, mixer.output)
+    for weight in weights:
         if isinstance(weight, VectorSpec):
-            shapes[weight.name] = (weight.size,)
+            shapes[weight.name] = weight.shape
             continue
-        for linear in (getattr(part, "linear", part) for parts in weight.stack for part in parts):
+        for linear in (part.linear for parts in weight.stack for part in parts):
             shapes[f"{linear.name}.weight"] = linear.shape
             shapes |= {f"{linear.name}.bias": linear.shape[:1]} if linear.bias else {}
     return shapes

@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING, Any
 
-from treadle.outputs import Output, Piece
-from treadle.settings import Sampling
+from treadle.config.sampling import Sampling
+from treadle.runtime.outputs import Output, Piece
 from treadle_common.errors import UserError
 
 if TYPE_CHECKING:
-    from treadle.llm import LLM
+    from treadle.runtime.llm import LLM
 
 __all__ = ["LLM", "Output", "Piece", "Sampling", "UserError"]
 
@@ -15,7 +15,7 @@ __all__ = ["LLM", "Output", "Piece", "Sampling", "UserError"]
 def __getattr__(name: str) -> Any:
     # LLM imports torch, which `treadle --help` and a mistyped flag should not wait for.
     if name == "LLM":
-        from treadle.llm import LLM
+        from treadle.runtime.llm import LLM
 
         return LLM
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,3 +1,4 @@
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -98,3 +99,24 @@ def test_mistakes_are_named(argv, message):
 def test_nothing_is_registered_globally():
     parse("--chat")
     assert "chat" not in absl_flags.FLAGS
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choices:
+    heat: float = flags.flag("", default=1.0)
+    ids: Sequence[int] = flags.flag("", default=())
+    table: Mapping[str, int] | None = flags.flag("", default=None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Partial:
+    choices: flags.Given[Choices]
+
+
+def test_only_the_flags_that_were_given_and_json_objects():
+    parsed, _ = flags.parse(Partial, ["--ids=3", "--ids=4", '--table={"a": 1}'])
+    assert parsed.choices == {"ids": (3, 4), "table": {"a": 1}}
+    assert "--table JSON" in flags.describe(Partial)
+    for text, message in (("{", "--table is not valid JSON"), ("[]", "--table must be a JSON object")):
+        with pytest.raises(UserError, match=message):
+            flags.parse(Partial, [f"--table={text}"])

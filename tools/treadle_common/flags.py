@@ -6,7 +6,8 @@
         threads: int | None = flag("How many threads.", default=None, minimum=1)
 
 A field may be a bool, int, float, str, Path or Literal of strings; any of those `| None`; a `tuple[T, ...]` for a flag
-that repeats; or another such dataclass, whose flags join the command's. A field with no default is required.
+that repeats; a `Mapping | None`, typed as a JSON object; or another such dataclass, whose flags join the command's. A
+field with no default is required.
 
 Each parse has its own `FlagValues`, so nothing is registered globally. argv is split here and not by absl, which
 rejects hyphens in names and opens any `--flagfile=...`, even one that is another flag's value.
@@ -14,14 +15,15 @@ rejects hyphens in names and opens any `--flagfile=...`, even one that is anothe
 
 import collections
 import dataclasses
+import json
 import os
 import re
 import textwrap
 import types
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from absl import flags as absl_flags
 
@@ -35,6 +37,10 @@ _MAX_FLAGFILES = 64  # Stops a flagfile that includes itself.
 
 class HelpRequested(Exception):
     """`--help` or `-h` stood where a flag can."""
+
+
+class Given(dict[str, Any], Generic[T]):
+    """As a field's type: the flags of the dataclass `T` that were given, for when its defaults come from elsewhere."""
 
 
 def flag(
@@ -106,7 +112,7 @@ def describe(options_type: type) -> str:
         if short := field.metadata["short"]:
             left = f"-{short}, {left}"
         if kind is not bool:
-            names = {int: "N", float: "X", str: "TEXT", Path: "PATH"}
+            names = {int: "N", float: "X", str: "TEXT", Path: "PATH", Mapping: "JSON"}
             left += " " + (field.metadata["metavar"] or names.get(kind) or "|".join(typing.get_args(kind)))
         text = field.metadata["help"] + (" May be repeated." if repeats else "")
         if field.default is dataclasses.MISSING:
@@ -132,14 +138,16 @@ def _fields(options_type: Any) -> Iterator[tuple[dataclasses.Field[Any], Any]]:
 
 def _leaves(options_type: Any) -> Iterator[tuple[dataclasses.Field[Any], Any]]:
     for field, hint in _fields(options_type):
-        yield from _leaves(hint) if dataclasses.is_dataclass(hint) else [(field, hint)]
+        group = typing.get_args(hint)[0] if typing.get_origin(hint) is Given else hint
+        yield from _leaves(group) if dataclasses.is_dataclass(group) else [(field, hint)]
 
 
 def _element(hint: Any) -> tuple[Any, bool]:
     """The type of one value, and whether the flag repeats."""
     origin = typing.get_origin(hint)
-    if origin in (tuple, typing.Union, types.UnionType):
-        return typing.get_args(hint)[0], origin is tuple
+    if origin in (tuple, Sequence, typing.Union, types.UnionType):
+        first = typing.get_args(hint)[0]
+        return Mapping if typing.get_origin(first) is Mapping else first, origin in (tuple, Sequence)
     return hint, False
 
 
@@ -189,9 +197,19 @@ def _flagfile_arguments(path: Path) -> Iterator[str]:
 
 
 def _build(options_type: type[T], values: absl_flags.FlagValues) -> T:
-    given: dict[str, Any] = {}
+    given = _given(options_type, values)
+    for field in dataclasses.fields(options_type):  # type: ignore[arg-type]
+        if field.name not in given and field.default is dataclasses.MISSING:
+            raise UserError(f"{_spell(field.name)} is required; see --help")
+    return options_type(**given)
+
+
+def _given(options_type: type[T], values: absl_flags.FlagValues) -> Given[T]:
+    given = Given[T]()
     for field, hint in _fields(options_type):
-        if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+        if typing.get_origin(hint) is Given:
+            given[field.name] = _given(typing.get_args(hint)[0], values)
+        elif isinstance(hint, type) and dataclasses.is_dataclass(hint):
             given[field.name] = _build(hint, values)
         elif values[field.name].present:
             kind, repeats = _element(hint)
@@ -199,7 +217,17 @@ def _build(options_type: type[T], values: absl_flags.FlagValues) -> T:
             items = value if repeats else [value]
             if kind is Path:
                 items = [Path(os.path.expanduser(item)) for item in items]
+            elif kind is Mapping:
+                items = [_json_object(field.name, item) for item in items]
             given[field.name] = tuple(items) if repeats else items[0]
-        elif field.default is dataclasses.MISSING:
-            raise UserError(f"{_spell(field.name)} is required; see --help")
-    return options_type(**given)
+    return given
+
+
+def _json_object(name: str, text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{_spell(name)} is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise UserError(f"{_spell(name)} must be a JSON object")
+    return value

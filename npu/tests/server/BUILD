@@ -8,6 +8,7 @@ py_library(
         "conftest.py",
         "served.py",
     ],
+    visibility = ["//npu/tests/bench:__pkg__"],
     deps = [
         "//npu:cli",
         "//npu/tests:tiny",
@@ -19,7 +20,6 @@ pytest_test(
     timeout = "long",
     srcs = [
         "test_answers.py",
-        "test_bench.py",
         "test_refusals.py",
         "test_slow_clients.py",
     ],

@@ -244,3 +244,11 @@ def test_a_real_model():
         assert spelt == b"The capital of France is Paris.<|im_end|>"
         ask |= {"response_format": {"type": "json_object"}, "frequency_penalty": 2, "max_tokens": 200}
         assert isinstance(json.loads(server.client.chat.completions.create(**ask).choices[0].message.content), dict)
+
+
+def test_http_and_python_ask_for_the_same_things(server, llm):
+    fields = {"temperature": 1.5, "min_p": 0.05, "seed": 4, "regex": "[a-f]{30}", "frequency_penalty": 0.5}
+    fields["stop_token_ids"] = llm.encode("f")
+    (choice,), (output,) = server.choices(prompt="a", max_tokens=40, **fields), llm.generate("a", Sampling(**fields))
+    assert (choice["text"], choice["token_ids"]) == (output.text, output.token_ids)
+    assert output.token_ids[-1:] == llm.encode("f")

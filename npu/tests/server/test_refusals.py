@@ -54,6 +54,8 @@ def chained(count, link):
         ({"logit_bias": {"the": 1}}, "must be token ids"),
         ({"logprobs": 21}, "logprobs: .*20"),
         ({"logprobs": 20, "n": 128, "max_tokens": 2000}, "limit is 2000000"),
+        ({"regex": "("}, "regex: the regex"),
+        ({"stop_token_ids": [301]}, "stop_token_ids has the token id 301"),
         ({"best_of": 2}, "best_of is not supported"),
         ({"suffix": "b"}, "suffix is not supported"),
         ({"temprature": 0}, "temprature is not supported"),
@@ -146,6 +148,7 @@ def test_a_schema_that_is_small_only_on_paper_is_served_or_refused(server, schem
 
 def test_no_value_in_any_field_gives_a_500(server):
     shared = {"max_tokens": 2, "n": 1, "temperature": 1, "top_p": 1, "top_k": 1, "seed": 1, "stop": ["a"], "model": ""}
+    shared |= {"min_p": 0.1, "stop_token_ids": [1]}
     shared |= {"logit_bias": {"1": 1}, "repetition_penalty": 2, "presence_penalty": 1, "stream_options": {}}
     shared |= {"response_format": schema_format({"type": "integer", "minimum": 1}), "ignore_eos": False}
     bodies = {

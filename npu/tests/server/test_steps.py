@@ -7,7 +7,7 @@ import pytest
 
 from npu.tests import tiny
 from npu.tests.server.served import COMPLETIONS, PATIENCE, events, serving, until
-from treadle.step import pages_for
+from treadle.backends.step import pages_for
 
 HELD = """
 import os

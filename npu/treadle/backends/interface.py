@@ -1,150 +1,60 @@
 """What a backend offers a model."""
 
 import abc
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, Literal, TypeVar
 
 import torch
+from torch import Tensor
 
-from treadle.quant.int4 import Int4Weight
-from treadle.quant.int8 import Int8Weight
-from treadle.step import Limits, RunStep
+from treadle.backends import defaults
+from treadle.backends.operands import (
+    Angles,
+    Batch,
+    Cache,
+    CacheSpec,
+    Choices,
+    Decay,
+    Heads,
+    LatentHeads,
+    Layout,
+    Matrix,
+    Norm,
+    Projection,
+    R,
+    Routing,
+    Rows,
+    RowsSpec,
+    SlotSpec,
+    Table,
+)
+from treadle.backends.step import Limits, RunStep
 
-# Each backend has its own form of these. A model only passes them on.
-Batch: TypeAlias = Any
-"""A `Step`, where the device can read it."""
-Rows: TypeAlias = Any
-"""Activations, `[tokens, width]`."""
-Cache: TypeAlias = Any
-"""One layer's pages."""
-Table: TypeAlias = Any
-"""An embedding: what `Backend.table` returns or, under `Formats.int4`, an int8 `Matrix`."""
-
-RowsFunction = Callable[..., Sequence[torch.Tensor]]
-Branch = Callable[[Rows, Rows | None], Rows]
+B = TypeVar("B", bound=Batch)
+C = TypeVar("C", bound=CacheSpec)
+RowsFunction = Callable[..., Sequence[Tensor]]
+Branch = Callable[[R, R | None], R]
 """From rows and a residual, the residual plus an update."""
 
-Gate = Literal["silu", "gelu"]
-
 
 @dataclass(frozen=True)
-class Formats:
-    int8: bool
-    """Whether matrices are quantised."""
-    dtype: torch.dtype
-    """Of the matrices that are not, and of the reference backend's activations."""
-    cache: torch.dtype
-    int4: bool = False
-    """With `int8`, narrows every quantised matrix to int4 but the head. The embedding then becomes int8."""
+class Setup:
+    """What any backend is made from."""
 
-
-@dataclass(frozen=True)
-class Projection:
-    """A linear layer as a checkpoint holds it."""
-
-    weight: torch.Tensor | Int8Weight | Int4Weight
-    """`[outputs, inputs]`"""
-    bias: torch.Tensor | None = None
-    keeps_int8: bool = False
-    """Under `Formats.int4`."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Layout:
-    """One or more matrices of the same shape, each joined from projections of one input."""
-
-    inputs: int
-    outputs: tuple[int, ...]
-    """Of each projection. They come out side by side, unless there is a gate."""
-    count: int = 1
-    """Of matrices: one for each expert, or for each head."""
-    gate: Gate | None = None
-    """Makes two projections give `gate(first) * second`. GELU is its tanh form."""
-    scale: float = 1.0
-    """Multiplies the product and the bias."""
-    exact: bool = False
-    """Keeps the checkpoint's own numbers, whatever the formats."""
-
-    @property
-    def width(self) -> int:
-        return self.outputs[0] if self.gate else sum(self.outputs)
-
-
-@dataclass(frozen=True)
-class Matrix:
-    layout: Layout
-    tensors: dict[str, torch.Tensor]
-    """In the backend's own arrangement. An engine stores them as they are."""
-
-
-@dataclass(frozen=True)
-class Heads:
-    queries: int
-    kv: int
-    dim: int
-    scale: float
-    """Multiplies the scores."""
-    window: int = 0
-    """How many of the latest tokens a query sees, itself included; 0 is all."""
-    soft_cap: float = 0.0
-    """Scores become `soft_cap * tanh(score / soft_cap)`; 0 is no cap."""
-
-
-@dataclass(frozen=True)
-class LatentHeads:
-    """Heads that share one cached key: a latent of `rank` values, which is also the value, and a rotary end."""
-
-    queries: int
-    rank: int
-    rotary_dim: int
-    scale: float
-    interleaved: bool
-    """Whether RoPE pairs neighbours, and not the two halves."""
-
-
-@dataclass(frozen=True)
-class Norm:
-    weight: torch.Tensor
-    eps: float
-
-
-@dataclass(frozen=True, kw_only=True)
-class Routing:
-    chosen: int
-    """Experts for each token."""
-    sigmoid: bool = False
-    """Whether the scores are sigmoids, and not a softmax."""
-    groups: int = 1
-    kept_groups: int = 1
-    """Experts come only from the groups whose two best have the largest sums."""
-    normalize: bool
-    """Whether the chosen scores are divided by their sum."""
-    scale: float = 1.0
-
-
-@dataclass(frozen=True)
-class Choices:
-    """Each token's experts, as `[tokens, chosen]`."""
-
-    weights: Rows
-    """float32"""
-    experts: Rows
-    """int32"""
-
-
-@dataclass(frozen=True)
-class Room:
-    """What rows that do not exist yet will need."""
-
-    most_rows: int
-    width: int
+    limits: Limits
     dtype: torch.dtype = torch.float32
-    """On a backend that sets memory aside, whose activations are float32."""
+    """Of the matrices that are not quantised, and of rows that are tensors."""
+    cache_dtype: torch.dtype = torch.float32
+    device: torch.device = torch.device("cpu")
+    threads: int = 1
+    exe_mode: str = "replay"
+    switches: Mapping[str, object] = field(default_factory=dict)
+    """A recipe's, under their own names."""
 
 
-class Backend(abc.ABC):
-    """Fused operators and their storage. A `residual` is added to the result, and may be overwritten.
+class Backend(abc.ABC, Generic[R, B]):
+    """Operators and their storage. A `residual` is added to the result, and may be overwritten.
 
     A step has a token or more, but from `output_rows` or `apply` on, an operator may be given no rows.
     """
@@ -152,98 +62,134 @@ class Backend(abc.ABC):
     description: str
     """The device and kernels, for the user."""
     is_tuned = False
+    """Whether its kernels have been timed, and shaped by that."""
 
-    def __init__(self, formats: Formats, limits: Limits) -> None:
-        self.formats = formats
-        self.limits = limits
+    def __init__(self, setup: Setup) -> None:
+        self.limits, self.dtype, self.cache_dtype = setup.limits, setup.dtype, setup.cache_dtype
+        self.device = setup.device
+        self.fallbacks: set[str] = set()
+        """The operators that a model needs and this backend lacks."""
 
     # Loading
 
-    @abc.abstractmethod
-    def vector(self, values: torch.Tensor) -> torch.Tensor:
+    def vector(self, values: Tensor) -> Tensor:
         """Keeps a small float32 tensor on the device."""
+        return values.to(self.device, torch.float32, copy=True).contiguous()
 
-    @abc.abstractmethod
-    def table(self, embeddings: torch.Tensor) -> torch.Tensor:
-        """Keeps `[vocabulary, width]` for `embed`."""
+    def table(self, embeddings: Tensor) -> Tensor:
+        """Keeps `[vocabulary, width]` for `embed`. On a CPU it stays in its file, and only rows in use take memory."""
+        return embeddings.to(self.device)
 
     @abc.abstractmethod
     def matrix(self, layout: Layout, stack: Iterable[Sequence[Projection]]) -> Matrix:
-        """`stack` gives each matrix's projections. They are quantised only as the backend would make them so."""
+        """`stack` gives each matrix's projections."""
+
+    def cache(self, spec: C) -> Cache[C]:
+        blocks = self.limits.blocks
+        return Cache(spec, list(blocks).index(spec.state), self._blocks(spec, blocks[spec.state] + 1))
 
     @abc.abstractmethod
-    def cache(self, heads: Heads | LatentHeads) -> Cache: ...
+    def _blocks(self, spec: CacheSpec, count: int) -> tuple[Tensor, ...]: ...
+
+    def require(self, *operators: str) -> None:
+        """A layer names those of its operators that have a default."""
+        self.fallbacks.update(name for name in operators if getattr(type(self), name) is getattr(Backend, name))
+
+    @property
+    def reads_step(self) -> bool:
+        """Whether some operator needs `Batch.step`, and so cannot be part of a graph."""
+        return not self.fallbacks.isdisjoint(("convolve", "delta_rule"))
 
     @abc.abstractmethod
-    def prepare(self, forward: Callable[[Batch], Rows]) -> RunStep:
+    def prepare(self, forward: Callable[[B], R]) -> RunStep:
         """Makes a model's forward function ready to run. It may be called once to record it, and never again."""
 
-    # Operators
+    # Operators that every backend has
 
     @abc.abstractmethod
-    def embed(self, batch: Batch, table: Table, scale: float = 1.0) -> Rows: ...
+    def token_ids(self, batch: B) -> R:
+        """Integers, `[tokens, 1]`."""
 
     @abc.abstractmethod
-    def rms_norm(self, x: Rows, norm: Norm, residual: Rows | None = None) -> Rows: ...
+    def embed(self, batch: B, table: Table, scale: float = 1.0) -> R: ...
 
     @abc.abstractmethod
-    def linear(self, x: Rows, matrix: Matrix, residual: Rows | None = None) -> Rows: ...
+    def rms_norm(self, x: R, norm: Norm, residual: R | None = None) -> R: ...
 
     @abc.abstractmethod
-    def linear_heads(self, x: Rows, matrix: Matrix) -> Rows:
+    def linear(self, x: R, matrix: Matrix, residual: R | None = None) -> R: ...
+
+    @abc.abstractmethod
+    def linear_heads(self, x: R, matrix: Matrix) -> R:
         """Cuts a row into one head for each matrix, and multiplies each head's first values by its own."""
 
     @abc.abstractmethod
-    def route(self, logits: Rows, routing: Routing, choice_bias: torch.Tensor | None) -> Choices:
+    def route(self, logits: R, routing: Routing, choice_bias: Tensor | None) -> Choices[R]:
         """`choice_bias` is added to the scores for choosing, and not for weighting."""
 
     @abc.abstractmethod
-    def experts(self, x: Rows, choices: Choices, gated: Matrix, down: Matrix, residual: Rows | None = None) -> Rows:
+    def experts(self, x: R, choices: Choices[R], gated: Matrix, down: Matrix, residual: R | None = None) -> R:
         """The weighted sum of the answers of each token's chosen experts."""
 
     @abc.abstractmethod
-    def rope_angles(self, batch: Batch, frequencies: torch.Tensor, magnitude: float) -> Rows:
-        """Each token's cosines and sines, for attention."""
+    def rope_angles(self, batch: B, frequencies: Tensor, magnitude: float) -> Angles[R]: ...
 
     @abc.abstractmethod
-    def attention(
-        self, batch: Batch, qkv: Rows, angles: Rows, heads: Heads, cache: Cache, norms: tuple[Norm, Norm] | None = None
-    ) -> Rows:
-        """Norms queries and keys, turns them, caches keys and values, and attends. `qkv` may be overwritten."""
+    def write_cache(
+        self, batch: B, qkv: R, angles: Angles[R], cache: Cache[Heads], norms: tuple[Norm, Norm] | None = None
+    ) -> R:
+        """Norms and turns queries and keys, caches keys and values, and returns the queries. It may overwrite `qkv`."""
 
     @abc.abstractmethod
-    def latent_attention(
-        self,
-        batch: Batch,
-        queries: Rows,
-        absorbed: Rows,
-        latents: Rows,
-        angles: Rows,
-        heads: LatentHeads,
-        cache: Cache,
-        norm: Norm,
-    ) -> Rows:
-        """Returns each head's mix of the normed latents. Its query is `absorbed`, then the turned end of `queries`."""
+    def write_latent_cache(
+        self, batch: B, queries: R, absorbed: R, latents: R, angles: Angles[R], cache: Cache[LatentHeads], norm: Norm
+    ) -> R:
+        """Caches the normed latents and their turned ends. A query is `absorbed`, then the turned end of `queries`."""
 
     @abc.abstractmethod
-    def output_rows(self, batch: Batch, x: Rows) -> Rows:
+    def attend(self, batch: B, queries: R, cache: Cache[Heads | LatentHeads], lse: bool = False) -> tuple[R, R | None]:
+        """Each head's mix of values and, with `lse`, its scores' float32 log-sum-exp, by which partial mixes merge."""
+
+    @abc.abstractmethod
+    def output_rows(self, batch: B, x: R) -> R:
         """Keeps the tokens whose logits are wanted."""
 
-    # Plain torch between operators, which is how ranks exchange rows. These two suit a backend whose rows are tensors.
+    @abc.abstractmethod
+    def apply(self, function: RowsFunction, inputs: Sequence[R], outputs: Sequence[RowsSpec]) -> Sequence[R]:
+        """Plain torch between operators: calls `function` in each step on the inputs' tensors."""
 
-    def token_ids(self, batch: Batch) -> Rows:
-        """Integers, `[tokens, 1]`."""
-        return batch.token_ids[:, None]
+    # Operators that run in plain torch unless a backend has its own. defaults.py defines them.
 
-    def apply(self, function: RowsFunction, inputs: Sequence[Rows], rooms: Sequence[Room]) -> Sequence[Rows]:
-        """Calls `function` in each step on the inputs' tensors. It returns a tensor for each room."""
-        return function(*inputs)
+    def gate(self, x: R, gates: R, activation: Literal["sigmoid", "silu"], norm: Norm | None = None) -> R:
+        return self._plain(lambda x, gates: defaults.gate(x, gates, activation, norm), x.shape[1], x, gates)
+
+    def soft_cap(self, x: R, cap: float) -> R:
+        return self._plain(lambda x: defaults.soft_cap(x, cap), x.shape[1], x)
+
+    def convolve(self, batch: B, x: R, weight: Tensor, cache: Cache[SlotSpec]) -> R:
+        return self._plain(lambda x: defaults.convolve(batch.step, x, weight, cache), x.shape[1], x)
+
+    def delta_rule(self, batch: B, qkv: R, gates: R, decay: Decay, cache: Cache[SlotSpec]) -> R:
+        heads, value_dim, _ = cache.spec.shape
+        return self._plain(
+            lambda x, y: defaults.delta_rule(batch.step, x, y, decay, cache), heads * value_dim, qkv, gates
+        )
+
+    def _plain(self, function: Callable[..., Tensor], width: int, *inputs: R) -> R:
+        def call(*tensors: Tensor) -> list[Tensor]:
+            return [function(*(tensor.float() for tensor in tensors)).to(tensors[0].dtype)]
+
+        return self.apply(call, inputs, [RowsSpec(inputs[0].shape[0], width)])[0]
 
     # Hints, for a device that can do two things at once.
 
-    def prefetch(self, matrix: Matrix, after: Rows) -> None:  # noqa: B027
+    def prefetch(self, matrix: Matrix, after: R) -> None:
         """Says that `matrix` will be needed soon after `after` is made."""
 
-    def branches(self, x: Rows, main: Branch, side: Branch, residual: Rows | None) -> Rows:
+    def branches(self, x: R, main: Branch[R], side: Branch[R], residual: R | None) -> R:
         """Adds two updates, neither of which needs the other."""
         return side(x, main(x, residual))
+
+
+AnyBackend = Backend[Rows, Batch]
+"""As a model sees one."""

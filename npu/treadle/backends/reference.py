@@ -1,17 +1,22 @@
 """The operators in plain torch, on any device: slow, short, and the oracle for the other backends."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from treadle.backends.interface import (
-    Backend,
+from treadle.backends import defaults
+from treadle.backends.interface import Backend, RowsFunction, Setup
+from treadle.backends.operands import (
+    Angles,
+    Batch,
+    Cache,
+    CacheSpec,
     Choices,
-    Formats,
     Heads,
     LatentHeads,
     Layout,
@@ -19,83 +24,86 @@ from treadle.backends.interface import (
     Norm,
     Projection,
     Routing,
+    RowsSpec,
+    SlotSpec,
     Table,
 )
-from treadle.quant import int4, int8
-from treadle.step import PAGE_SIZE, Limits, Logits, RunStep, Step
+from treadle.backends.step import PAGE_SIZE, Result, RunStep, Step
+from treadle.weights.formats import Quantized
 
 
-@dataclass(frozen=True)
-class _Batch:
+@dataclass
+class TensorBatch(Batch):
     token_ids: Tensor
     positions: Tensor
-    output_rows: Tensor
-    sequences: list[tuple[slice, Tensor]]
-    """Each one's rows, and the cache slots of its whole context, which those rows end."""
+    output_rows: Tensor | None
+    """None is every row."""
+
+    @classmethod
+    def of(cls, step: Step, device: torch.device) -> Self:
+        columns = step.token_ids, step.positions, step.output_rows
+        return cls(step, *(torch.tensor(column, dtype=torch.long, device=device) for column in columns))
+
+    def contexts(self, cache: Cache[Heads | LatentHeads]) -> Iterator[tuple[slice, Tensor]]:
+        """Each chunk's rows, and the places in the cache of all that they see, which they themselves end."""
+        window, device = cache.spec.window, self.positions.device
+        for rows, chunk in self.step.by_chunk():
+            first = max(chunk.start + 1 - window, 0) if window else 0
+            seen = torch.arange(first, chunk.start + len(chunk.token_ids), device=device)
+            pages = torch.tensor(chunk.tables[cache.group], device=device)
+            yield rows, pages[seen // PAGE_SIZE] * PAGE_SIZE + seen % PAGE_SIZE
 
 
-class ReferenceBackend(Backend):
-    def __init__(self, formats: Formats, limits: Limits, device: torch.device) -> None:
-        super().__init__(formats, limits)
-        self._device = device
-        self.description = f"{device.type}, reference backend (plain torch, not tuned for speed)"
-
-    def vector(self, values: Tensor) -> Tensor:
-        return values.to(self._device, torch.float32, copy=True)
-
-    def table(self, embeddings: Tensor) -> Tensor:
-        return embeddings.to(self._device)
+class ReferenceBackend(Backend[Tensor, TensorBatch]):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.description = f"{self.device.type}, reference backend (plain torch, not tuned for speed)"
 
     def matrix(self, layout: Layout, stack: Iterable[Sequence[Projection]]) -> Matrix:
         parts: dict[str, list[Tensor]] = {}
         tensors = {}
         for projection in itertools.chain.from_iterable(stack):
             weight, own = projection.weight, {} if projection.bias is None else {"bias": projection.bias.float()}
-            if isinstance(weight, Tensor) and (layout.exact or not self.formats.int8):
-                own["weight"] = weight.to(torch.float32 if layout.exact else self.formats.dtype)
+            if isinstance(weight, Tensor) and layout.format:
+                weight = layout.format.quantize(weight.to(self.device))
+            if isinstance(weight, Tensor):
+                own["weight"] = weight.to(torch.float32 if layout.exact else self.dtype)
             else:
-                if isinstance(weight, Tensor):
-                    narrow = self.formats.int4 and not projection.keeps_int8
-                    weight = (int4.round_weights if narrow else int8.quantize_weights)(weight.to(self._device))
-                own |= {name: tensor for name, tensor in vars(weight).items() if name != "signs"}
-                tensors["signs"] = self.vector(weight.signs)
+                own |= vars(weight)
+                tensors["signs"] = self.vector(own.pop("signs"))
             for name, tensor in own.items():
-                parts.setdefault(name, []).append(tensor.to(self._device))
+                parts.setdefault(name, []).append(tensor.to(self.device))
         tensors |= {name: torch.cat(rows).unflatten(0, (layout.count, -1)) for name, rows in parts.items()}
         return Matrix(layout, tensors)
 
-    def cache(self, heads: Heads | LatentHeads) -> Tensor:
-        """`[slots, kv_heads, width]`: a key and then its value, or a latent and then its rotary end."""
-        shape = (heads.kv, 2 * heads.dim) if isinstance(heads, Heads) else (1, heads.rank + heads.rotary_dim)
-        return torch.empty(self.limits.pages * PAGE_SIZE, *shape, dtype=self.formats.cache, device=self._device)
+    def _blocks(self, spec: CacheSpec, count: int) -> tuple[Tensor, ...]:
+        """Pages are two `[places, width]`: keys and values, or latents and their rotary ends."""
+        if isinstance(spec, SlotSpec):
+            return (torch.empty(count, *spec.shape, dtype=torch.float32, device=self.device),)
+        widths = [spec.kv * spec.dim] * 2 if isinstance(spec, Heads) else [spec.rank, spec.rotary_dim]
+        return tuple(
+            torch.empty(count * PAGE_SIZE, each, dtype=self.cache_dtype, device=self.device) for each in widths
+        )
 
-    def prepare(self, forward: Callable[[_Batch], Tensor]) -> RunStep:
+    def prepare(self, forward: Callable[[TensorBatch], Tensor]) -> RunStep:
         @torch.inference_mode()
-        def run(step: Step) -> Logits:
-            return forward(self._batch(step)).float().cpu().numpy()
+        def run(step: Step) -> Result:
+            return Result(forward(TensorBatch.of(step, self.device)).float().cpu().numpy())
 
         return run
 
-    def _batch(self, step: Step) -> _Batch:
-        def indices(values: Sequence[int]) -> Tensor:
-            return torch.tensor(values, dtype=torch.long, device=self._device)
+    def token_ids(self, batch: TensorBatch) -> Tensor:
+        return batch.token_ids[:, None]
 
-        page_tables, sequences = indices(step.page_tables), []
-        for rows in step.sequence_rows():
-            context = torch.arange(step.positions[rows[-1]] + 1, device=self._device)
-            slots = page_tables[step.table_starts[rows.start] + context // PAGE_SIZE] * PAGE_SIZE + context % PAGE_SIZE
-            sequences.append((slice(rows.start, rows.stop), slots))
-        return _Batch(indices(step.token_ids), indices(step.positions), indices(step.output_rows), sequences)
-
-    def embed(self, batch: _Batch, table: Table, scale: float = 1.0) -> Tensor:
+    def embed(self, batch: TensorBatch, table: Table, scale: float = 1.0) -> Tensor:
         ids = batch.token_ids
         rows: Tensor = (
             _quantized(table)[0, ids].restored(table.layout.inputs) if isinstance(table, Matrix) else table[ids]
         )
-        return rows.to(self.formats.dtype) * scale
+        return rows.to(self.dtype) * scale
 
     def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
-        return self._finish(_norm(x, norm), residual)
+        return self._finish(defaults.rms_norm(x, norm), residual)
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
         y = _multiply(x, matrix, 0)
@@ -105,7 +113,7 @@ class ReferenceBackend(Backend):
         heads = x.float().unflatten(1, (matrix.layout.count, -1))[..., : matrix.layout.inputs]
         return self._finish(torch.einsum("thi,hoi->tho", heads, matrix.tensors["weight"]).flatten(1))
 
-    def route(self, logits: Tensor, routing: Routing, choice_bias: Tensor | None) -> Choices:
+    def route(self, logits: Tensor, routing: Routing, choice_bias: Tensor | None) -> Choices[Tensor]:
         scores = logits.float().sigmoid() if routing.sigmoid else logits.float().softmax(-1)
         groups = (scores if choice_bias is None else scores + choice_bias).unflatten(1, (routing.groups, -1))
         group_merits = groups.topk(min(2, groups.shape[-1])).values.sum(-1)
@@ -117,7 +125,7 @@ class ReferenceBackend(Backend):
         return Choices(weights * routing.scale, chosen.int())
 
     def experts(
-        self, x: Tensor, choices: Choices, gated: Matrix, down: Matrix, residual: Tensor | None = None
+        self, x: Tensor, choices: Choices[Tensor], gated: Matrix, down: Matrix, residual: Tensor | None = None
     ) -> Tensor:
         total = torch.zeros_like(x, dtype=torch.float32)
         for expert in choices.experts.unique().tolist():
@@ -126,60 +134,76 @@ class ReferenceBackend(Backend):
             total[tokens] += answers * choices.weights[tokens, places, None]
         return self._finish(total, residual)
 
-    def rope_angles(self, batch: _Batch, frequencies: Tensor, magnitude: float) -> Tensor:
+    def rope_angles(self, batch: TensorBatch, frequencies: Tensor, magnitude: float) -> Angles[Tensor]:
         angles = batch.positions[:, None] * frequencies
-        return torch.cat([angles.cos(), angles.sin()], dim=-1) * magnitude
+        return Angles(torch.cat([angles.cos(), angles.sin()], dim=-1) * magnitude)
 
-    def attention(
+    def write_cache(
         self,
-        batch: _Batch,
+        batch: TensorBatch,
         qkv: Tensor,
-        angles: Tensor,
-        heads: Heads,
-        cache: Tensor,
+        angles: Angles[Tensor],
+        cache: Cache[Heads],
         norms: tuple[Norm, Norm] | None = None,
     ) -> Tensor:
+        heads = cache.spec
         queries, keys, values = qkv.float().unflatten(-1, (-1, heads.dim)).split([heads.queries, heads.kv, heads.kv], 1)
         if norms:
-            queries, keys = _norm(queries, norms[0]), _norm(keys, norms[1])
-        entries = torch.cat([_turn(keys, angles), values], dim=-1)
-        return self._finish(_attend(batch, _turn(queries, angles), entries, cache, heads, slice(heads.dim, None)))
+            queries, keys = defaults.rms_norm(queries, norms[0]), defaults.rms_norm(keys, norms[1])
+        _write(batch, cache, _turn(keys, angles.rows), values)
+        return _turn(queries, angles.rows).flatten(1)
 
-    def latent_attention(
+    def write_latent_cache(
         self,
-        batch: _Batch,
+        batch: TensorBatch,
         queries: Tensor,
         absorbed: Tensor,
         latents: Tensor,
-        angles: Tensor,
-        heads: LatentHeads,
-        cache: Tensor,
+        angles: Angles[Tensor],
+        cache: Cache[LatentHeads],
         norm: Norm,
     ) -> Tensor:
         def turned_end(x: Tensor) -> Tensor:
             end = x[..., -heads.rotary_dim :]
-            return _turn(torch.cat([end[..., 0::2], end[..., 1::2]], dim=-1) if heads.interleaved else end, angles)
+            return _turn(torch.cat([end[..., 0::2], end[..., 1::2]], dim=-1) if heads.interleaved else end, angles.rows)
 
+        heads, latents = cache.spec, latents.float()[:, None]
         queries, absorbed = (x.float().unflatten(1, (heads.queries, -1)) for x in (queries, absorbed))
-        queries, latents = torch.cat([absorbed, turned_end(queries)], dim=-1), latents.float()[:, None]
-        entries = torch.cat([_norm(latents[..., : heads.rank], norm), turned_end(latents)], dim=-1)
-        shared = Heads(heads.queries, 1, heads.rank + heads.rotary_dim, heads.scale)
-        return self._finish(_attend(batch, queries, entries, cache, shared, slice(heads.rank)))
+        _write(batch, cache, defaults.rms_norm(latents[..., : heads.rank], norm), turned_end(latents))
+        return torch.cat([absorbed, turned_end(queries)], dim=-1).flatten(1)
 
-    def output_rows(self, batch: _Batch, x: Tensor) -> Tensor:
-        return x[batch.output_rows]
+    def attend(
+        self, batch: TensorBatch, queries: Tensor, cache: Cache[Heads | LatentHeads], lse: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        heads, mixes, totals = cache.spec, [], []
+        for rows, places in batch.contexts(cache):
+            keys, values = (tensor[places].float().unflatten(1, (heads.kv, -1)) for tensor in cache.tensors)
+            if isinstance(heads, LatentHeads):
+                keys, values = torch.cat([keys, values], dim=-1), keys
+            grouped = queries[rows].float().unflatten(1, (heads.kv, -1, keys.shape[-1]))
+            scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * heads.scale
+            if heads.soft_cap:
+                scores = defaults.soft_cap(scores, heads.soft_cap)
+            order = torch.arange(len(places), device=places.device)
+            age = order[-len(grouped) :, None] - order
+            scores = scores.masked_fill((age < 0) | (age >= (heads.window or len(places))), -torch.inf)
+            mixes.append(torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values))
+            totals += [scores.logsumexp(-1).flatten(0, 1).T] if lse else []
+        return self._finish(torch.cat(mixes).flatten(1)), torch.cat(totals) if lse else None
+
+    def output_rows(self, batch: TensorBatch, x: Tensor) -> Tensor:
+        return x if batch.output_rows is None else x[batch.output_rows]
+
+    def apply(self, function: RowsFunction, inputs: Sequence[Tensor], outputs: Sequence[RowsSpec]) -> Sequence[Tensor]:
+        return function(*inputs)
 
     def _finish(self, y: Tensor, residual: Tensor | None = None) -> Tensor:
-        return (y if residual is None else y + residual).to(self.formats.dtype)
+        return (y if residual is None else y + residual).to(self.dtype)
 
 
-def _norm(x: Tensor, norm: Norm) -> Tensor:
-    return functional.rms_norm(x.float(), norm.weight.shape, norm.weight, norm.eps)
-
-
-def _quantized(matrix: Matrix) -> int8.Int8Weight | int4.Int4Weight:
-    fields = {name: tensor for name, tensor in matrix.tensors.items() if name != "bias"}
-    return int4.Int4Weight(**fields) if "units" in fields else int8.Int8Weight(**fields)
+def _quantized(matrix: Matrix) -> Quantized:
+    assert matrix.layout.format
+    return matrix.layout.format(**{name: tensor for name, tensor in matrix.tensors.items() if name != "bias"})
 
 
 def _multiply(x: Tensor, matrix: Matrix, index: int) -> Tensor:
@@ -187,7 +211,7 @@ def _multiply(x: Tensor, matrix: Matrix, index: int) -> Tensor:
     if "weight" in tensors:
         y = (x.to(tensors["weight"].dtype) @ tensors["weight"][index].T).float()
     else:
-        y = int8.multiply(x, _quantized(matrix)[index])
+        y = _quantized(matrix)[index].multiply(x)
     y = (y + tensors["bias"][index] if "bias" in tensors else y) * layout.scale
     if not layout.gate:
         return y
@@ -197,21 +221,13 @@ def _multiply(x: Tensor, matrix: Matrix, index: int) -> Tensor:
 
 def _turn(heads: Tensor, angles: Tensor) -> Tensor:
     cos, sin = angles[:, None].chunk(2, dim=-1)
-    first, second = heads.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    pairs = cos.shape[-1]
+    first, second, rest = heads[..., :pairs], heads[..., pairs : 2 * pairs], heads[..., 2 * pairs :]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
 
 
-def _attend(batch: _Batch, queries: Tensor, entries: Tensor, cache: Tensor, heads: Heads, value: slice) -> Tensor:
-    """Caches `entries`, each of which starts with its key and holds its value at `value`."""
-    largest = torch.finfo(cache.dtype).max
-    attended = []
-    for rows, slots in batch.sequences:
-        cache[slots[batch.positions[rows]]] = entries[rows].clamp(-largest, largest).to(cache.dtype)
-        past, grouped = cache[slots].float(), queries[rows].unflatten(1, (heads.kv, -1))
-        scores = torch.einsum("qhgd,khd->hgqk", grouped, past[..., : heads.dim]) * heads.scale
-        if heads.soft_cap:
-            scores = heads.soft_cap * (scores / heads.soft_cap).tanh()
-        age = batch.positions[rows, None] - torch.arange(len(slots), device=slots.device)
-        weights = scores.masked_fill((age < 0) | (age >= (heads.window or len(slots))), -torch.inf).softmax(-1)
-        attended.append(torch.einsum("hgqk,khd->qhgd", weights, past[..., value]))
-    return torch.cat(attended).flatten(1)
+def _write(batch: TensorBatch, cache: Cache[Heads | LatentHeads], *halves: Tensor) -> None:
+    places = torch.cat([places[rows.start - rows.stop :] for rows, places in batch.contexts(cache)])
+    for tensor, half in zip(cache.tensors, halves, strict=True):
+        largest = torch.finfo(tensor.dtype).max
+        tensor[places] = half.flatten(1).clamp(-largest, largest).to(tensor.dtype)

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from treadle import progress
-from treadle.measure.load import PERCENTILES, Result, Target, random_prompts
+from treadle.bench.load import PERCENTILES, Result, Target, random_prompts
+from treadle.runtime import progress
 from treadle_common import command, flags
 from treadle_common.errors import TreadleError, UserError
 from treadle_common.flags import flag
@@ -62,7 +62,7 @@ def run(argv: list[str]) -> None:
     if any(result.new_tokens < (result.requests - result.failed) * options.new_tokens for result in results):
         _log.warning("some answers were shorter than --new-tokens; the server may not know ignore_eos")
     if options.plot:
-        from treadle.measure.load_plot import write_plot  # matplotlib takes a second to import.
+        from treadle.bench.load_plot import write_plot  # matplotlib takes a second to import.
 
         write_plot(results, model, options.plot)
     if errors := [result.first_error for result in results if result.failed]:

@@ -1,20 +1,23 @@
 """`treadle chat`"""
 
 import contextlib
+import dataclasses
 import logging
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from treadle.cli.shared_flags import ModelFlags, SamplingFlags
-from treadle.settings import Sampling
+from treadle.cli.loading import load
+from treadle.config.options import Options
+from treadle.config.sampling import Sampling
+from treadle.runtime.settings import resolve
 from treadle_common import command
 from treadle_common.errors import UserError
-from treadle_common.flags import flag
+from treadle_common.flags import Given, flag
 
 if TYPE_CHECKING:
-    from treadle.llm import LLM
+    from treadle.runtime.runtime import Runtime
 
 _log = logging.getLogger("treadle")
 
@@ -22,7 +25,7 @@ Messages = list[dict[str, str]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class Flags:
     """Answers each line of standard input, and remembers the conversation.
 
     /clear starts a new conversation, and /exit or Ctrl-D ends.
@@ -30,16 +33,19 @@ class Options:
     """
 
     system: str | None = flag("The system message.", default=None)
-    sampling: SamplingFlags
-    model: ModelFlags
+    sampling: Given[Sampling]
+    model: Options
 
 
 def run(argv: list[str]) -> None:
-    options = command.parse(Options, argv, "treadle chat --model NAME_OR_FOLDER [flags]")
-    sampling = options.sampling.over(options.model.configured[1].sampling)
-    llm = options.model.load(uses=["sampling", "chat"])
-    opening = [] if options.system is None else [{"role": "system", "content": options.system}]
-    llm.chat_prompt([*opening, {"role": "user", "content": "Hello"}])  # A model that cannot chat says so now.
+    flags = command.parse(Flags, argv, "treadle chat --model NAME_OR_FOLDER [flags]")
+    settings = resolve(flags.model, uses=["sampling", "chat"])
+    sampling = dataclasses.replace(settings.sampling, **flags.sampling)
+    if sampling.logprobs is not None:
+        raise UserError("a chat prints no logprobs; use `treadle generate --chat --json --logprobs N`")
+    runtime = load(settings)
+    opening = [] if flags.system is None else [{"role": "system", "content": flags.system}]
+    runtime.prompts.chat([*opening, {"role": "user", "content": "Hello"}])  # A model that cannot chat says so now.
     turns: Messages = []
     for line in _lines():
         if line.lower() == "/exit":
@@ -48,8 +54,8 @@ def run(argv: list[str]) -> None:
             turns = []
         elif line:
             try:
-                asked, prompt = _fit(llm, opening, [*turns, {"role": "user", "content": line}], sampling)
-                turns = [*asked, {"role": "assistant", "content": _answer(llm, prompt, sampling)}]
+                asked, prompt = _fit(runtime, opening, [*turns, {"role": "user", "content": line}], sampling)
+                turns = [*asked, {"role": "assistant", "content": _answer(runtime, prompt, sampling)}]
             except UserError as error:
                 if not sys.stdin.isatty():
                     raise
@@ -69,24 +75,24 @@ def _lines() -> Iterator[str]:
     print()
 
 
-def _fit(llm: "LLM", opening: Messages, turns: Messages, sampling: Sampling) -> tuple[Messages, list[int]]:
+def _fit(runtime: "Runtime", opening: Messages, turns: Messages, sampling: Sampling) -> tuple[Messages, list[int]]:
     """Drops the oldest exchanges until there is room for an answer. Returns the turns left, and their prompt."""
-    room = min(sampling.max_new_tokens, llm.max_context // 4 + 1)
-    while len(prompt := llm.chat_prompt([*opening, *turns])) + room > llm.max_context and len(turns) > 1:
+    room = min(sampling.max_new_tokens, runtime.prompts.context // 4 + 1)
+    while len(prompt := runtime.prompts.chat([*opening, *turns])) + room > runtime.prompts.context and len(turns) > 1:
         _log.warning("the context is full, so the oldest exchange is forgotten")
         turns = turns[2:]
     return turns, prompt
 
 
-def _answer(llm: "LLM", prompt: list[int], sampling: Sampling) -> str:
+def _answer(runtime: "Runtime", prompt: list[int], sampling: Sampling) -> str:
     texts = []
     try:
-        with contextlib.closing(llm.stream([prompt], sampling)) as pieces:
+        with contextlib.closing(runtime.stream(runtime.requests([prompt], sampling))) as pieces:
             for piece in pieces:
                 print(piece.text, end="", flush=True)
                 texts.append(piece.text)
     except KeyboardInterrupt:
-        if not sys.stdin.isatty() or llm._runtime.crew:  # The launcher is stopping the ranks.
+        if not sys.stdin.isatty() or runtime.executor:  # The launcher is stopping the ranks.
             raise
     print(flush=True)
     return "".join(texts)

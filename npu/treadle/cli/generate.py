@@ -10,21 +10,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from treadle import progress
-from treadle.cli.shared_flags import RECIPE_REQUEST_KEYS, ModelFlags, SamplingFlags
-from treadle.measure.stopwatch import Stopwatch
-from treadle.outputs import Piece
+from treadle.cli.loading import load_with_input
+from treadle.cli.stopwatch import Stopwatch
+from treadle.config.options import Options
+from treadle.config.sampling import Sampling
+from treadle.runtime import progress
+from treadle.runtime.outputs import Piece
+from treadle.runtime.settings import resolve
 from treadle_common import command
 from treadle_common.errors import UserError
-from treadle_common.flags import flag
+from treadle_common.flags import Given, flag
 from treadle_common.text_files import read_text
 
 if TYPE_CHECKING:
-    from treadle.llm import LLM
+    from treadle.runtime.runtime import Runtime
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class Flags:
     """Continues each prompt. The prompts run as one batch, and the answers are printed in their order."""
 
     prompt: tuple[str, ...] = flag("The text to continue.", default=())
@@ -33,35 +36,37 @@ class Options:
     chat: bool | None = flag("Make each prompt a user's message, by the model's chat template.", default=None)
     json: bool = flag("Print a JSON object on one line for each prompt.", default=False)
     timing: bool | None = flag("Report times on stderr. Default: with a recipe or drafts.", default=None)
-    sampling: SamplingFlags
-    model: ModelFlags
+    sampling: Given[Sampling]
+    model: Options
 
 
 def run(argv: list[str]) -> None:
-    options = command.parse(Options, argv, "treadle generate --model NAME_OR_FOLDER --prompt TEXT [flags]")
-    settings = options.model.configured[1]
-    sampling = options.sampling.over(settings.sampling)
-    is_chat = settings.chat if options.chat is None else options.chat
-    llm, texts = options.model.load_with_input(lambda: _prompts(options), uses=[*RECIPE_REQUEST_KEYS])
-    prompts = [_prompt(llm, text, is_chat, settings.prompt_cap) for text in texts]
-    watch = Stopwatch(llm._engine)
+    flags = command.parse(Flags, argv, "treadle generate --model NAME_OR_FOLDER --prompt TEXT [flags]")
+    settings = resolve(flags.model)
+    sampling = dataclasses.replace(settings.sampling, **flags.sampling)
+    is_chat = settings.chat if flags.chat is None else flags.chat
+    if sampling.logprobs is not None and not flags.json:
+        raise UserError("--logprobs needs --json, which prints them")
+    runtime, texts = load_with_input(settings, lambda: _prompts(flags))
+    prompts = [_prompt(runtime, text, is_chat, settings.prompt_cap) for text in texts]
+    requests, watch = runtime.requests(prompts, sampling), Stopwatch(runtime.engine)
     # On a terminal the answers show the progress, and a bar would draw over them.
     with progress.bar("Generating", len(prompts), "prompt", show=len(prompts) > 1 and not sys.stdout.isatty()) as bar:
-        for piece in _in_order(watch.time(llm.stream(prompts, sampling)), on_finish=bar.update):
-            if not options.json:
+        for piece in _in_order(watch.time(runtime.stream(requests)), on_finish=bar.update):
+            if not flags.json:
                 print(piece.text, end="\n" if piece.output else "", flush=True)
             elif piece.output:
                 print(json.dumps(dataclasses.asdict(piece.output)), flush=True)
-    if options.timing or (options.timing is None and (options.model.recipe or options.model.set or settings.next_n)):
+    if flags.timing or (flags.timing is None and (flags.model.recipe or flags.model.set or settings.next_n)):
         for line in watch.report():
             logging.getLogger("treadle").info(line)
 
 
-def _prompts(options: Options) -> list[str]:
-    prompts = list(options.prompt)
+def _prompts(flags: Flags) -> list[str]:
+    prompts = list(flags.prompt)
     if "" in prompts:
         raise UserError("--prompt is empty; give it some text")
-    for path, is_json in ((options.prompt_file, False), (options.prompt_jsonl, True)):
+    for path, is_json in ((flags.prompt_file, False), (flags.prompt_jsonl, True)):
         if path is None:
             continue
         numbered = [(number, line) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
@@ -74,9 +79,9 @@ def _prompts(options: Options) -> list[str]:
     return prompts
 
 
-def _prompt(llm: "LLM", text: str, is_chat: bool, cap: int | None) -> str | Sequence[int]:
-    prompt = llm.chat_prompt([{"role": "user", "content": text}]) if is_chat else text
-    return llm._runtime.prompts.cut(prompt, cap, keep_end=is_chat)
+def _prompt(runtime: "Runtime", text: str, is_chat: bool, cap: int | None) -> str | Sequence[int]:
+    prompt = runtime.prompts.chat([{"role": "user", "content": text}]) if is_chat else text
+    return runtime.prompts.cut(prompt, cap, keep_end=is_chat)
 
 
 def _json_prompt(line: str, where: str) -> str:

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle.cli.plan_config import find_config
-from treadle.cli.shared_flags import RecipeFlags
-from treadle.recipe import Recipe, load_recipe
-from treadle.recipe.groups import groups_of
-from treadle.recipe.rules import tp_sizes
-from treadle.settings import Device, Dtype, Quant, Settings
+from treadle.config.options import Device, Dtype, Options, Quant, RecipeOptions, same_flag
+from treadle.config.recipe.load import load_recipe
+from treadle.config.recipe.recipe import Recipe
+from treadle.config.recipe.rules import tp_sizes
+from treadle.distributed.plan import groups_of
+from treadle.runtime.settings import resolve
 from treadle_common import command
 from treadle_common.errors import UserError
 from treadle_common.flags import flag
@@ -21,7 +22,7 @@ _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(RecipeFlags):
+class Flags(RecipeOptions):
     """Checks a recipe and shows its groups of ranks, and from a model's config.json, each rank's memory.
 
     It needs no weights and no accelerator.
@@ -30,14 +31,14 @@ class Options(RecipeFlags):
     model: str | None = flag(
         "A hub name, a folder or a config.json. Default: the recipe's model_path.", default=None, metavar="NAME_OR_PATH"
     )
-    revision: str | None = flag("The hub branch, tag or commit.", default=None)
+    revision: str | None = same_flag("revision")
     device: Device = flag("The device to plan for; auto is the CPU.", default="auto")
     device_memory: str | None = flag(
         "What each rank has, such as 64GiB. Default on a CPU: an equal share of this machine's free memory.",
         default=None,
         metavar="SIZE",
     )
-    quant: Quant = flag("The weights' format, as in `treadle generate`.", default="auto")
+    quant: Quant = same_flag("quant")
     dtype: Dtype = flag("The type of unquantised weights; auto is the recipe's, or the checkpoint's.", default="auto")
     max_context: int | None = flag(
         "The tokens of a request. Default: what the recipe allows, or the model's context.", default=None, minimum=1
@@ -46,29 +47,32 @@ class Options(RecipeFlags):
 
 
 def run(argv: list[str]) -> None:
-    options = command.parse(Options, argv, "treadle plan --recipe FILE [--model NAME_OR_PATH] [flags]")
-    if options.recipe is None and not options.set and options.model is None:
+    flags = command.parse(Flags, argv, "treadle plan --recipe FILE [--model NAME_OR_PATH] [flags]")
+    if flags.recipe is None and not flags.set and flags.model is None:
         raise UserError("there is nothing to plan; give --recipe, --set or --model")
-    recipe = load_recipe(options.recipe, options.set)
-    device: Device = "cpu" if options.device == "auto" else options.device
-    device_bytes = None if options.device_memory is None else _parse_size(options.device_memory)
+    recipe = load_recipe(flags.recipe, flags.set)
+    device: Device = "cpu" if flags.device == "auto" else flags.device
+    device_bytes = None if flags.device_memory is None else _parse_size(flags.device_memory)
     report = _layout(recipe, device)
-    model = recipe.model_path if options.model is None else options.model
+    model = recipe.model_path if flags.model is None else flags.model
     try:
         if model is None:
             raise UserError("no model is named; give --model")
-        config = find_config(model, options.revision, was_typed=options.model is not None)
+        config = find_config(model, flags.revision, was_typed=flags.model is not None)
     except UserError as error:
-        if options.model is not None:
+        if flags.model is not None:
             raise
         report["no_memory_reason"] = str(error)  # A recipe's model_path is often another machine's.
     else:
         from treadle.cli.plan_memory import add_memory  # It imports torch.
 
-        dtype = (recipe.dtype or "auto") if options.dtype == "auto" else options.dtype
-        settings = Settings(quant=options.quant, dtype=dtype, device=device, max_context=options.max_context)
+        dtype = (recipe.dtype or "auto") if flags.dtype == "auto" else flags.dtype
+        settings = resolve(
+            Options(model=config.parent, quant=flags.quant, dtype=dtype, device=device, max_context=flags.max_context),
+            to_run=False,
+        )
         add_memory(report, recipe, model, config, settings, device_bytes)
-    print(json.dumps(report) if options.json else "\n".join(_describe(report)))
+    print(json.dumps(report) if flags.json else "\n".join(_describe(report)))
 
 
 def _parse_size(text: str) -> int:

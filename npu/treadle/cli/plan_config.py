@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from treadle.checkpoint.hub_cache import cached_folder, is_hub_name
+from treadle.weights.hub_cache import cached_folder, is_hub_name
 from treadle_common.errors import UserError
 
 
@@ -21,6 +21,6 @@ def find_config(model: str, revision: str | None, was_typed: bool) -> Path:
         raise UserError(f"there is no folder {model!r}; give --model a folder, a config.json or a hub name")
     if cached := cached_folder(model, revision):
         return cached / "config.json"
-    from treadle.checkpoint.download import download_config  # Slow to import.
+    from treadle.weights.download import download_config  # Slow to import.
 
     return download_config(model, revision)

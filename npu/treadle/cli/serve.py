@@ -8,7 +8,9 @@ import os
 import sys
 from dataclasses import dataclass
 
-from treadle.cli.shared_flags import ModelFlags
+from treadle.cli.loading import load
+from treadle.config.options import Options
+from treadle.runtime.settings import resolve
 from treadle.server.config import PARTING_SECONDS, Config
 from treadle_common import command
 from treadle_common.errors import TreadleError, UserError
@@ -16,11 +18,11 @@ from treadle_common.flags import flag
 
 _log = logging.getLogger("treadle")
 
-_EXTRA = ("llguidance", "prometheus_client", "pydantic", "starlette", "uvicorn")
+_EXTRA = ("prometheus_client", "pydantic", "starlette", "uvicorn")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class Flags:
     """Answers OpenAI-style completions and chat over HTTP."""
 
     host: str = flag("The address to listen on; 0.0.0.0 is every network.", default="127.0.0.1")
@@ -32,47 +34,51 @@ class Options:
     grace_seconds: float = flag("How long answers may go on after SIGTERM.", default=Config.grace_seconds, minimum=0)
     stall_seconds: float = flag("A longer step makes /health fail.", default=Config.stall_seconds, minimum=0)
     log_requests: bool = flag("Log each request's body, prompts included.", default=False)
-    model: ModelFlags
+    model: Options
 
 
 def run(argv: list[str]) -> None:
-    options = command.parse(Options, argv, "treadle serve --model NAME_OR_FOLDER [flags]")
+    flags = command.parse(Flags, argv, "treadle serve --model NAME_OR_FOLDER [flags]")
     if missing := [name for name in _EXTRA if not importlib.util.find_spec(name)]:
         raise UserError(f"serving needs {', '.join(missing)}; install the extra: pip install 'treadle[serve]'")
-    api_key = os.environ.get("TREADLE_API_KEY") if options.api_key is None else options.api_key
+    api_key = os.environ.get("TREADLE_API_KEY") if flags.api_key is None else flags.api_key
     # An empty key is most often a shell variable that was never set, and must not leave the server open.
     if api_key is not None and not (api_key := api_key.strip()):
         raise UserError("the API key is empty; give --api-key or TREADLE_API_KEY a value, or leave both out")
-    runtime = options.model.runtime(grace=options.grace_seconds + 3 * PARTING_SECONDS)
+    runtime = load(resolve(flags.model, uses=()), grace=flags.grace_seconds + 3 * PARTING_SECONDS)
 
     from treadle.server.lifetime import Server, listen  # Only now, since only the first rank serves.
 
     config = Config(
-        names=(options.served_model_name or runtime.source.name, os.fspath(options.model.configured[0])),
+        names=(flags.served_model_name or runtime.source.name, os.fspath(runtime.settings.model)),
         api_key=api_key,
-        max_body_bytes=options.max_body_bytes,
-        max_queue=options.max_queue,
-        grace_seconds=options.grace_seconds,
-        stall_seconds=options.stall_seconds,
-        log_requests=options.log_requests,
+        max_body_bytes=flags.max_body_bytes,
+        max_queue=flags.max_queue,
+        grace_seconds=flags.grace_seconds,
+        stall_seconds=flags.stall_seconds,
+        log_requests=flags.log_requests,
     )
     server = Server(runtime, config)
     # A full collection that walked torch's objects would hold every stream for a tenth of a second.
     gc.freeze()
     # The engine takes the GIL many times in a step, and waits this long each time that a large request holds it.
     sys.setswitchinterval(0.0005)
-    with listen(options.host, options.port) as listener, server.capture_signals():
+    with listen(flags.host, flags.port) as listener, server.capture_signals():
         host, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(host).is_loopback:
             _log.warning("anyone who can reach %s may use this server; set --api-key", host)
         placement = runtime.placement
         _log.info(
             "the cache's budget is %d bytes, in %d pages; the context is %d tokens",
-            *(placement.cache_bytes, placement.limits.pages, placement.limits.context),
+            *(
+                placement.cache_bytes,
+                runtime.engine.load().blocks // runtime.settings.plan.attn_dp_size,
+                placement.limits.context,
+            ),
         )
         _log.info("serving %s at http://%s:%d", config.names[0], f"[{host}]" if ":" in host else host, port)
         server.run([listener])
-    if failure := server.worker.failure:
+    if failure := server.jobs.failure:
         raise TreadleError(f"the engine failed: {failure}") if isinstance(failure, TreadleError) else failure
     if server.was_interrupted:
         raise KeyboardInterrupt

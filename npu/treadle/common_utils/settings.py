@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import yaml
 
 from treadle.common_utils.sizes import ceil_div, require_count
-from treadle.recipe import rules, yaml_file
+from treadle.config.recipe import rules, yaml_file
 from treadle_common.errors import UserError
 
 T = TypeVar("T")

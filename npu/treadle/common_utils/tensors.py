@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from treadle.common_utils.sizes import ceil_div, require_count
-from treadle.quant import fp8
-from treadle.quant.hadamard import hadamard
+from treadle.weights.formats import fp8
+from treadle.weights.formats.hadamard import hadamard
 from treadle_common.errors import UserError
 
 

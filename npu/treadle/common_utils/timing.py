@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from treadle.measure.timing import trimmed_token_time
+from treadle.runtime.timing import trimmed_token_time
 
 _log = logging.getLogger("treadle.common_utils")
 

@@ -1,1 +1,1 @@
-"""Turns requests into steps: the scheduler, the cache's pages and the sampler. It knows nothing of torch."""
+"""Turns requests into steps: the scheduler, the cache's accounts, sampling and drafting. It knows nothing of torch."""

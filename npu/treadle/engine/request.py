@@ -1,41 +1,52 @@
 """A sequence on its way through the engine."""
 
 import abc
+import array
+import hashlib
 from collections.abc import Iterable
 
-from treadle.step import Draw, Logits
+from treadle.backends.step import PAGE_SIZE, Draw, Logits
 from treadle_common.errors import TreadleError
 
 
 class Request(abc.ABC):
-    """Tokens to run, and what to do with the logits of those from position `wanted` on."""
+    """Tokens to run, and what to do with the outputs of those from position `wanted` on."""
 
     def __init__(self, token_ids: Iterable[int], wanted: int) -> None:
         self.token_ids = list(token_ids)
         self.wanted = wanted
-        """The first position whose logits are still owed. Only what lies before it can come from a cached prefix."""
+        """The first position whose output is still owed. Only what lies before it can come from a cached prefix."""
         self.computed = 0
         """How many tokens are in the cache."""
+        self.cached_tokens: int | None = None
+        """How many it found there when it first ran."""
         self.drafts: list[int] = []
         """Guesses at the tokens that follow `token_ids`, for the next step to check."""
         self.replica = 0
-        self.pages: list[int] = []
-        self.page_keys: list[bytes] = []
+        self.is_cancelled = False
         self.error: TreadleError | None = None
         """Why it failed. Kept for its own caller, since another may be the one stepping the engine."""
+        self._keys = [b""]
 
     @property
     def done(self) -> bool:
         return self.wanted == len(self.token_ids) or self.error is not None
 
-    @abc.abstractmethod
-    def receive(self, logits: Logits) -> None:
-        """Takes the logits of the positions from `wanted` on. To keep running, it appends to `token_ids`."""
+    def key(self, position: int) -> bytes:
+        """Names the tokens before `position`, which ends a page. Clients choose them, so the hash is strong."""
+        keys = self._keys
+        while (start := (len(keys) - 1) * PAGE_SIZE) < position:
+            page = array.array("i", self.token_ids[start : start + PAGE_SIZE]).tobytes()
+            keys.append(hashlib.blake2b(keys[-1] + page, digest_size=24).digest())
+        return keys[position // PAGE_SIZE]
 
     def draw(self, position: int) -> Draw | None:
         """How the device may choose the token for `position` itself. None if the request must see the logits."""
         return None
 
-    def receive_token(self, token_id: int) -> None:
-        """In place of `receive`, takes the token that `draw` led to."""
-        raise NotImplementedError
+    @abc.abstractmethod
+    def receive(self, output: Logits | int) -> None:
+        """Takes position `wanted`'s logits, or the token that `draw` led to. To go on, it appends to `token_ids`."""
+
+    def fail(self, error: TreadleError) -> None:
+        self.error = error

@@ -1,5 +1,5 @@
-"""The engine behind OpenAI's HTTP interface.
+"""The runtime behind OpenAI's HTTP interface.
 
-`app` routes a request, `bodies` checks it, and `intake` makes an `Answer` for each choice. `worker` steps the engine on
-a thread of its own and hands each step's tokens to the event loop, where `replies` writes them out.
+`app` routes a request, `bodies` checks it, and `intake` makes the runtime's request for each choice. `jobs` hands each
+step's pieces from the runtime's loop to the event loop, where `replies` writes them out.
 """

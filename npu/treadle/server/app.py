@@ -7,7 +7,6 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 from starlette.applications import Starlette
@@ -17,15 +16,15 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from treadle.prompts import Prompts
+from treadle.runtime.runtime import Runtime
 from treadle.server import bodies
 from treadle.server.config import Config
 from treadle.server.errors import CLIENT_LEFT, ApiError
 from treadle.server.gate import Gate, error_response
 from treadle.server.intake import Intake
+from treadle.server.jobs import Job, Jobs
 from treadle.server.metrics import Metrics
 from treadle.server.replies import ChatReply, CompletionReply, Reply
-from treadle.server.worker import Job, Worker
 from treadle.text.tokenizer import special_tokens
 from treadle_common.errors import UserError
 
@@ -39,19 +38,21 @@ _EVENT_HEADERS = [
 
 
 class Api:
-    def __init__(self, prompts: Prompts, folder: Path, worker: Worker, metrics: Metrics, config: Config) -> None:
-        self._prompts, self._worker, self._metrics, self._config = prompts, worker, metrics, config
-        self._intake = Intake(prompts, worker.outbox)
+    def __init__(self, runtime: Runtime, jobs: Jobs, metrics: Metrics, config: Config) -> None:
+        self._prompts, self._loop, self._intake = runtime.prompts, runtime.loop, Intake(runtime.prompts)
+        self._jobs, self._metrics, self._config = jobs, metrics, config
         self._queued = 0
         # A large schema takes seconds to compile, and requests without one must not wait behind it.
         self._compilers = ThreadPoolExecutor(2, "schema")
-        self._special_tokens = {name: text for name, text in special_tokens(folder).items() if isinstance(text, str)}
+        self._special_tokens = {
+            name: text for name, text in special_tokens(runtime.source.folder).items() if isinstance(text, str)
+        }
         self._card = {
             "id": config.names[0],
             "object": "model",
             "created": int(time.time()),
             "owned_by": "treadle",
-            "max_model_len": prompts.context,
+            "max_model_len": runtime.prompts.context,
         }
 
     def app(self) -> ASGIApp:
@@ -82,22 +83,22 @@ class Api:
         arrival = time.monotonic()
         body = await self._body(request, kind)
         with self._places(body.choice_count()):
-            threads = self._compilers if body.response_format else None
-            answers = await asyncio.get_running_loop().run_in_executor(threads, self._intake.answers, body)
-            job = Job(answers, body.stream, arrival)
-            prompt_tokens = sum(answer.prompt_tokens for answer in answers[:: body.n])
+            threads = self._compilers if body.response_format or body.regex else None
+            requests = await asyncio.get_running_loop().run_in_executor(threads, self._intake.requests, body)
+            job = Job(requests, body.stream, arrival)
+            prompt_tokens = sum(each.prompt_tokens for each in requests[:: body.n])
             self._metrics.prompt_tokens.inc(prompt_tokens)
             request_id, name = request.scope["request_id"], self._config.names[0]
             reply = reply_kind(request_id, name, body, prompt_tokens, self._prompts.tokenizer)
-            with self._worker.running(job), _watching(request.receive, job):
+            with self._jobs.running(job), _watching(request.receive, job):
                 if body.stream:
                     await _stream(job, reply, send)
                     return
-                deltas = await job.take()
+                pieces = await job.take()
             if job.error:
                 response = error_response(job.error)
             else:
-                response = Response(await asyncio.to_thread(reply.whole, deltas), media_type="application/json")
+                response = Response(await asyncio.to_thread(reply.whole, pieces), media_type="application/json")
             await response(request.scope, request.receive, send)
 
     @contextlib.contextmanager
@@ -152,9 +153,11 @@ class Api:
         return _json(self._special_tokens)
 
     async def _health(self, request: Request) -> Response:
-        if self._worker.refusal:
-            return error_response(self._worker.refusal)
-        if (seconds := self._worker.seconds_without_progress()) > self._config.stall_seconds:
+        if self._jobs.refusal:
+            return error_response(self._jobs.refusal)
+        if (since := self._loop.busy_since) is not None and (
+            seconds := time.monotonic() - since
+        ) > self._config.stall_seconds:
             raise ApiError(f"the engine has made no progress for {seconds:.0f} seconds", status=503)
         return _json({"status": "ok"})
 

@@ -1,12 +1,12 @@
 """What a request's body may hold. Nothing in it is ignored unless that changes no answer."""
 
 import json
-from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import pydantic
 from pydantic import Field
 
+from treadle.config.json_file import levels
 from treadle.server import config
 from treadle.server.errors import ApiError
 
@@ -96,7 +96,6 @@ class Generate(Body):
     harmless = {
         **dict.fromkeys(["user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier"], _ANY),
         "best_of": (1,),
-        "min_p": (0,),
         "min_tokens": (0,),
         "skip_special_tokens": (True,),
         "store": (False,),
@@ -106,17 +105,20 @@ class Generate(Body):
     n: int = Field(1, ge=1, le=config.MAX_CHOICES)
     temperature: float = Field(1.0, ge=0, le=100)
     top_p: float = Field(1.0, ge=0, le=1)
+    min_p: float = Field(0.0, ge=0, le=1)
     top_k: int = Field(0, ge=-1)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: list[Annotated[str, Field(max_length=config.MAX_STOP_LENGTH)]] = Field(
         [], max_length=config.MAX_STOPS, fail_fast=True
     )
+    stop_token_ids: list[int] = Field([], max_length=config.MAX_BIASES, fail_fast=True)
     ignore_eos: bool = False
     presence_penalty: _Penalty = 0.0
     frequency_penalty: _Penalty = 0.0
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
     response_format: ResponseFormat | None = None
+    regex: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
@@ -215,14 +217,6 @@ def parse(kind: type[B], raw: bytes) -> B:
         first = error.errors(include_input=False)[0]
         param = ".".join(map(str, first["loc"])) or None
         raise ApiError(f"{param or 'the body'}: {first['msg'].removeprefix('Value error, ')}", param) from error
-
-
-def levels(value: Any) -> Iterator[list[Any]]:
-    """The objects and arrays of a JSON value, outermost first, one depth at a time."""
-    level = [value]
-    while containers := [each for each in level if isinstance(each, (dict, list))]:
-        yield containers
-        level = [inner for each in containers for inner in (each.values() if isinstance(each, dict) else each)]
 
 
 def _is_ids(value: Any) -> bool:

@@ -1,17 +1,14 @@
-"""From a checked body to the engine's requests. It tokenises and compiles, so it runs off the event loop."""
+"""From a checked body to the runtime's requests. It tokenises and compiles, so it runs off the event loop."""
 
-import functools
 from typing import Any, NamedTuple
 
-from treadle.prompts import Prompts
-from treadle.requests import ending_ids
+from treadle.config.sampling import Sampling
+from treadle.runtime.prompts import Prompts
+from treadle.runtime.requests import Decoding, Generation
 from treadle.server import config
-from treadle.server.answers import Answer, Outbox, Question
 from treadle.server.bodies import Chat, Completion, Detokenize, Tokenize
 from treadle.server.errors import ApiError
-from treadle.server.grammar import Grammars
-from treadle.server.steering import Steering, is_steered
-from treadle.settings import Sampling
+from treadle_common.errors import UserError
 
 _COMPLETION_TOKENS = 16  # OpenAI's default. A chat's is all that fits.
 
@@ -22,11 +19,11 @@ class _Given(NamedTuple):
 
 
 class Intake:
-    def __init__(self, prompts: Prompts, outbox: Outbox) -> None:
-        self._prompts, self._outbox = prompts, outbox
-        self._grammars = Grammars(prompts)
+    def __init__(self, prompts: Prompts) -> None:
+        self._prompts = prompts
+        _ = prompts.grammars  # Now, and not in a second for which no stream would move.
 
-    def answers(self, body: Completion | Chat) -> list[Answer]:
+    def requests(self, body: Completion | Chat) -> list[Generation]:
         """`n` for each prompt, in the order of their indices."""
         prompts, asked = self._prompts, body.asked_tokens()
         if isinstance(body, Chat):
@@ -45,31 +42,10 @@ class Intake:
                 problem = f"the reply could hold {count} logprobs, and the limit is {config.MAX_LOGPROBS}"
                 raise ApiError(f"{problem}; ask for fewer tokens, prompts or alternatives", "logprobs")
 
-        prompts.check_ids(list(body.logit_bias), "logit_bias")
-        schema = body.response_format.definition() if body.response_format else None
-        if schema is not None and body.ignore_eos:
-            raise ApiError("ignore_eos cannot go with a JSON response_format, which ends the answer", "ignore_eos")
-        grammar = None if schema is None else self._grammars.compile(schema)
-        sampling = Sampling(
-            max_new_tokens=max(most, 1),
-            temperature=body.temperature,
-            top_k=body.top_k if 0 < body.top_k < prompts.vocabulary else 0,
-            top_p=body.top_p,
-            seed=body.seed,
-            stop=[stop for stop in body.stop if stop],
-            ignore_eos=body.ignore_eos,
-        )
-        ask = functools.partial(
-            Question,
-            sampling=sampling,
-            wants_tokens=most > 0,
-            endings=ending_ids(sampling, prompts.eos_ids, prompts.tokenizer),
-            top_logprobs=top,
-            steering=functools.partial(Steering, body, grammar) if is_steered(body, grammar) else None,
-        )
+        decoding = self._decoding(body, max(most, 1), top)
         return [
-            Answer(index * body.n + choice, choice, question, prompts, self._outbox)
-            for index, question in enumerate(ask(prompt=ids, echo=echo) for ids, echo in given)
+            Generation(index * body.n + choice, ids, decoding, choice=choice, echo=echo, wants_tokens=most > 0)
+            for index, (ids, echo) in enumerate(given)
             for choice in range(body.n)
         ]
 
@@ -85,6 +61,27 @@ class Intake:
     def detokenize(self, body: Detokenize) -> dict[str, Any]:
         self._prompts.check_ids(body.tokens, "tokens")
         return {"prompt": self._prompts.tokenizer.decode(body.tokens, keep_special=True)}
+
+    def _decoding(self, body: Completion | Chat, max_new_tokens: int, logprobs: int | None) -> Decoding:
+        self._prompts.check_ids(list(body.logit_bias), "logit_bias")
+        self._prompts.check_ids(body.stop_token_ids, "stop_token_ids")
+        schema = body.response_format.definition() if body.response_format else None
+        if (schema is not None or body.regex is not None) and body.ignore_eos:
+            raise ApiError(
+                "ignore_eos cannot go with a JSON response_format or a regex, which ends the answer", "ignore_eos"
+            )
+        fields: dict[str, Any] = {name: value for name, value in body if name in Sampling.__dataclass_fields__} | {
+            "max_new_tokens": max_new_tokens,
+            "top_k": body.top_k if 0 < body.top_k < self._prompts.vocabulary else 0,
+            "stop": [stop for stop in body.stop if stop],
+            "json_schema": schema,
+            "logprobs": logprobs,
+        }
+        try:
+            return Decoding(Sampling(**fields), self._prompts)
+        except UserError as error:  # All else has been checked.
+            param = "regex" if schema is None else "response_format"
+            raise ApiError(f"{param}: {error}", param) from error
 
     def _prompt(self, body: Completion, index: int) -> _Given:
         prompt, name = body.prompt[index], f"prompt {index}" if len(body.prompt) > 1 else "the prompt"

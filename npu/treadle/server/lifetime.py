@@ -3,23 +3,19 @@
 import asyncio
 import signal
 import socket
-import threading
 import time
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import uvicorn
 
+from treadle.runtime.runtime import Runtime
 from treadle.server.app import Api
 from treadle.server.config import CLIENT_SECONDS, PARTING_SECONDS, Config
 from treadle.server.errors import ApiError
-from treadle.server.grammar import STACK_BYTES
+from treadle.server.jobs import Jobs
 from treadle.server.metrics import Metrics
-from treadle.server.worker import Worker
 from treadle_common.errors import UserError
-
-if TYPE_CHECKING:
-    from treadle.runtime import Runtime
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -36,15 +32,15 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, runtime: "Runtime", config: Config) -> None:
+    def __init__(self, runtime: Runtime, config: Config) -> None:
         metrics = Metrics(runtime.engine.load(), runtime.placement.cache_bytes)
-        self.worker = Worker(runtime.engine, metrics)
+        self.jobs, self._loop = Jobs(runtime, metrics), runtime.loop
         self.was_interrupted = False
         self._grace = config.grace_seconds
         self._awaited_since: dict[tuple[Any, ...], float] = {}
         super().__init__(
             uvicorn.Config(
-                Api(runtime.prompts, runtime.source.folder, self.worker, metrics, config).app(),
+                Api(runtime, self.jobs, metrics, config).app(),
                 interface="asgi3",
                 lifespan="off",
                 ws="none",
@@ -57,14 +53,13 @@ class Server(uvicorn.Server):
         )
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        threading.stack_size(STACK_BYTES)
-        self.worker.start()
+        self.jobs.start()
         await super().startup(sockets)
 
     async def on_tick(self, counter: int) -> bool:
         if counter % 10 == 0:  # Once a second
             self._close_slow_senders()
-        return await super().on_tick(counter) or self.worker.failure is not None
+        return await super().on_tick(counter) or self.jobs.failure is not None
 
     def _close_slow_senders(self) -> None:
         """uvicorn's own timer runs only from a reply to the next byte, so it sees no request that is left half sent."""
@@ -88,12 +83,12 @@ class Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         closing, loop = asyncio.create_task(super().shutdown(sockets)), asyncio.get_running_loop()
         start = loop.time()
-        while not (closing.done() or self.worker.refusal) and loop.time() - start < self._grace:
+        while not (closing.done() or self.jobs.refusal) and loop.time() - start < self._grace:
             await asyncio.wait([closing], timeout=0.1)
-        self.worker.fail_all(self.worker.refusal or ApiError("the server is shutting down", status=503))
+        self.jobs.fail_all(self.jobs.refusal or ApiError("the server is shutting down", status=503))
         await asyncio.wait([closing], timeout=PARTING_SECONDS)
         # What is left are clients that neither send nor read.
         for connection in list(self.server_state.connections):
             connection.transport.abort()
         await closing
-        self.worker.stop(PARTING_SECONDS)
+        self._loop.stop(PARTING_SECONDS)

@@ -40,8 +40,8 @@ class Metrics(Collector):
             GaugeMetricFamily("treadle_running", "Answers in the batch.", load.running),
             GaugeMetricFamily("treadle_waiting", "Answers in the queue.", load.waiting),
             GaugeMetricFamily("treadle_cache_bytes", "The cache's budget.", self._cache_bytes),
-            GaugeMetricFamily("treadle_cache_pages", "Pages in the cache.", load.pages),
-            GaugeMetricFamily("treadle_cache_free_pages", "Pages that no answer holds.", load.free_pages),
+            GaugeMetricFamily("treadle_cache_pages", "Pages in the cache.", load.blocks),
+            GaugeMetricFamily("treadle_cache_free_pages", "Pages that no answer holds.", load.free_blocks),
             CounterMetricFamily("treadle_preemptions", "Times that an answer gave up its pages.", load.preemptions),
             CounterMetricFamily("treadle_reused_tokens", "Tokens that were found in the cache.", load.reused_tokens),
         ]

@@ -1,4 +1,4 @@
-"""OpenAI's reply formats. A stream's events and a whole reply are built from the same deltas by the same code."""
+"""OpenAI's reply formats. A stream's events and a whole reply are built from the same pieces by the same code."""
 
 import abc
 import json
@@ -6,9 +6,9 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from treadle.server.answers import Delta
+from treadle.engine.sampling.logprobs import Logprob
+from treadle.runtime.outputs import Piece
 from treadle.server.bodies import Generate
-from treadle.server.logprobs import Score
 from treadle.text.tokenizer import Tokenizer
 
 _REASONS = {None: "null", "stop": '"stop"', "length": '"length"'}
@@ -30,14 +30,18 @@ class Reply(abc.ABC):
         self._whole_head = f'{head}"{self._WHOLE}","choices":['
         self._chunk_head = f'data: {head}"{self._CHUNK}","choices":['
 
-    def events(self, deltas: Sequence[Delta]) -> str:
+    def events(self, pieces: Sequence[Piece]) -> str:
         """One for each token, even if its text is held back: clients time tokens by events."""
         events = []
-        for index, token_id, text, reason, scores in deltas:
-            token_ids = [] if token_id is None else [token_id]
+        for piece in pieces:
+            token_ids, reason = (
+                [] if piece.token_id is None else [piece.token_id],
+                piece.output.finish_reason if piece.output else None,
+            )
             self._new_tokens += len(token_ids)
-            choice = self._choice(index, self._piece(text, index not in self._started), token_ids, reason, scores)
-            self._started.add(index)
+            content = self._piece(piece.text, piece.index not in self._started)
+            choice = self._choice(piece.index, content, token_ids, reason, piece.logprobs)
+            self._started.add(piece.index)
             usage = self._usage() if self._body.stream_options.continuous_usage_stats else ""
             events.append(f"{self._chunk_head}{choice}]{usage}}}\n\n")
         return "".join(events)
@@ -46,20 +50,15 @@ class Reply(abc.ABC):
         usage = f"{self._chunk_head}]{self._usage()}}}\n\n" if self._body.stream_options.include_usage else ""
         return f"{usage}data: [DONE]\n\n"
 
-    def whole(self, deltas: Sequence[Delta]) -> str:
-        by_choice: list[list[Delta]] = [[] for _ in range(self._body.choice_count())]
-        for delta in deltas:
-            by_choice[delta.choice].append(delta)
+    def whole(self, pieces: Sequence[Piece]) -> str:
         choices = []
-        for index, own in enumerate(by_choice):
-            token_ids = [delta.token_id for delta in own if delta.token_id is not None]
-            self._new_tokens += len(token_ids)
-            content = self._content("".join(delta.text for delta in own))
-            scores = [score for delta in own for score in delta.scores]
-            choices.append(self._choice(index, content, token_ids, own[-1].finish_reason, scores))
+        for index, output in sorted((piece.index, piece.output) for piece in pieces if piece.output):
+            self._new_tokens += len(output.token_ids)
+            content = self._content(output.text)
+            choices.append(self._choice(index, content, output.token_ids, output.finish_reason, output.logprobs or ()))
         return f"{self._whole_head}{','.join(choices)}]{self._usage()}}}"
 
-    def _choice(self, index: int, content: str, ids: list[int], reason: str | None, scores: Sequence[Score]) -> str:
+    def _choice(self, index: int, content: str, ids: list[int], reason: str | None, scores: Sequence[Logprob]) -> str:
         logprobs = self._logprobs(scores) if scores else "null"
         extra = f',"token_ids":{ids}' if self._body.return_token_ids else ""
         return f'{{"index":{index},{content},"logprobs":{logprobs},"finish_reason":{_REASONS[reason]}{extra}}}'
@@ -85,7 +84,7 @@ class Reply(abc.ABC):
     def _content(self, text: str) -> str: ...
 
     @abc.abstractmethod
-    def _logprobs(self, scores: Sequence[Score]) -> str:
+    def _logprobs(self, scores: Sequence[Logprob]) -> str:
         """Encodes a token at a time: one call for a long answer would hold the GIL, and with it the engine."""
 
 
@@ -98,13 +97,13 @@ class CompletionReply(Reply):
     def _content(self, text: str) -> str:
         return f'"text":{json.dumps(text)}'
 
-    def _logprobs(self, scores: Sequence[Score]) -> str:
+    def _logprobs(self, scores: Sequence[Logprob]) -> str:
         tokens = json.dumps([self._spelling(score.token_id)[0] for score in scores])
         own, offsets = json.dumps([score.logprob for score in scores]), [score.offset for score in scores]
         top = ",".join(json.dumps(self._alternatives(score)) for score in scores)
         return f'{{"tokens":{tokens},"token_logprobs":{own},"top_logprobs":[{top}],"text_offset":{offsets}}}'
 
-    def _alternatives(self, score: Score) -> dict[str, float] | None:
+    def _alternatives(self, score: Logprob) -> dict[str, float] | None:
         if score.logprob is None:
             return None
         alternatives: dict[str, float] = {}
@@ -123,7 +122,7 @@ class ChatReply(Reply):
     def _content(self, text: str) -> str:
         return f'"message":{{"role":"assistant","content":{json.dumps(text)},"refusal":null}}'
 
-    def _logprobs(self, scores: Sequence[Score]) -> str:
+    def _logprobs(self, scores: Sequence[Logprob]) -> str:
         entries = (
             self._entry(score.token_id, score.logprob) | {"top_logprobs": [self._entry(*each) for each in score.top]}
             for score in scores

@@ -10,7 +10,7 @@ import jinja2
 import jinja2.ext
 import jinja2.sandbox
 
-from treadle.checkpoint.config import read_json
+from treadle.config.json_file import read_json
 from treadle.text.tokenizer import special_tokens
 from treadle_common.errors import UserError
 from treadle_common.text_files import read_text

@@ -10,7 +10,7 @@ from typing import Any
 
 import tokenizers
 
-from treadle.checkpoint.config import read_json
+from treadle.config.json_file import Config, read_json
 from treadle_common.errors import UserError
 from treadle_common.text_files import read_text
 
@@ -37,6 +37,11 @@ class Tokenizer(abc.ABC):
     def token_bytes(self, token_id: int) -> bytes:
         """What a token spells in the middle of a text, which may be part of a character. A special one, its name."""
 
+    def special_id(self, name: str) -> list[int]:
+        """The token that has no text and is spelt `name`, if there is one."""
+        ids = self.encode(name, add_special_tokens=False)
+        return ids if len(ids) == 1 and not self.decode(ids) else []
+
     def definition(self) -> str | None:
         """The tokenizer in the form of tokenizer.json, if it has one."""
         return None
@@ -57,6 +62,9 @@ class NoTokenizer(Tokenizer):
 
     def token_bytes(self, token_id: int) -> bytes:
         return b""
+
+    def special_id(self, name: str) -> list[int]:
+        return []
 
     def longest_token(self) -> int:
         return 1
@@ -79,6 +87,15 @@ def special_tokens(folder: Path) -> dict[str, Any]:
         for name, token in (older | newer).items()
         if name.endswith("_token") and token is not None
     }
+
+
+def eos_ids(folder: Path, tokenizer: Tokenizer) -> frozenset[int]:
+    """Every token that ends an answer, whichever file names it. Often only the tokenizer names a chat's."""
+    generation, config = (Config.read(folder / f, optional=True) for f in ("generation_config.json", "config.json"))
+    ids = {i for each in (generation, config, config.section("text_config")) for i in each.items("eos_token_id", int)}
+    if isinstance(name := special_tokens(folder).get("eos_token"), str):
+        ids.update(tokenizer.special_id(name))
+    return frozenset(ids)
 
 
 def _piece_bytes(piece: str) -> bytes:

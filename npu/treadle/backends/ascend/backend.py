@@ -3,24 +3,24 @@
 import contextlib
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from treadle.backends.ascend import attention, matrices, operator_limits
-from treadle.backends.ascend.attention import Angles, Pages
-from treadle.backends.ascend.batch import Decode, Mixed, decode, is_decode
+from treadle.backends.ascend.attention import NpuAngles
+from treadle.backends.ascend.batch import Mixed, decode
 from treadle.backends.ascend.device import resident, torch_npu
 from treadle.backends.ascend.matrices import Form, NpuMatrix
 from treadle.backends.ascend.scopes import Scope, Scopes, mode_named
 from treadle.backends.ascend.switches import Switches
-from treadle.backends.interface import (
-    Batch,
-    Branch,
+from treadle.backends.interface import Branch, Setup
+from treadle.backends.operands import (
+    Angles,
     Cache,
+    CacheSpec,
     Choices,
-    Formats,
     Heads,
     LatentHeads,
     Layout,
@@ -28,10 +28,11 @@ from treadle.backends.interface import (
     Norm,
     Projection,
     Routing,
-    Rows,
+    SlotSpec,
+    Table,
 )
-from treadle.backends.reference import ReferenceBackend
-from treadle.step import Limits, Logits, RunStep, Step
+from treadle.backends.reference import ReferenceBackend, TensorBatch
+from treadle.backends.step import Paged, Result, RunStep, Step
 
 _log = logging.getLogger("treadle")
 
@@ -42,14 +43,12 @@ _TOKEN_MAJOR = 2  # The order in which init_routing_v2 lists rows. The default m
 
 
 class AscendBackend(ReferenceBackend):
-    def __init__(
-        self, formats: Formats, limits: Limits, device: torch.device, exe_mode: str, switches: Mapping[str, object]
-    ) -> None:
-        super().__init__(formats, limits, device)
-        self._scopes, self._switches = Scopes(mode_named(exe_mode)), Switches.read(switches)
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._scopes, self._switches = Scopes(mode_named(setup.exe_mode)), Switches.read(setup.switches)
         npu = torch_npu().npu
-        self.description = f"{npu.get_device_name(device)}, ascend backend ({self._scopes.mode})"
-        self._mask = attention.causal_mask(device)
+        self.description = f"{npu.get_device_name(self.device)}, ascend backend ({self._scopes.mode})"
+        self._mask = attention.causal_mask(self.device)
         self._warned: set[str] = set()
         self._has_plain_attention = self._has_plain_experts = False
         self._cores: dict[str, tuple[int, int]] = {}
@@ -71,51 +70,55 @@ class AscendBackend(ReferenceBackend):
     def matrix(self, layout: Layout, stack: Iterable[Sequence[Projection]]) -> Matrix:
         rest = iter(stack)
         first = next(rest)
-        stack, dtype = itertools.chain([first], rest), self.formats.dtype
+        stack, dtype = itertools.chain([first], rest), self.dtype
         if layout.exact:
             tensors = super().matrix(layout, stack).tensors
             if layout.count > 1 and isinstance(first[0].weight, Tensor) and first[0].weight.dtype == dtype:
                 tensors["weight"] = tensors["weight"].to(dtype)  # As they were, and what the cube units multiply.
             return Matrix(layout, {name: resident(tensor) for name, tensor in tensors.items()})
         int8_inputs = (self._switches.gmm_quant_mode if layout.count > 1 else self._switches.mm_quant_mode) == "A8W8"
-        form = Form(dtype, self.formats.int8 or int8_inputs, int8_inputs, self._switches.enable_weight_nz)
+        form = Form(dtype, bool(layout.format) or int8_inputs, int8_inputs, self._switches.enable_weight_nz)
         if obstacle := operator_limits.matrix_obstacle(layout, dtype, form.int8_weights, first[0].bias is not None):
             self._has_plain_experts |= layout.count > 1
             self._warn(f"some matrices run in plain torch, as {obstacle}")
             return super().matrix(layout, stack)
-        return matrices.pack(layout, stack, form, self._device)
+        return matrices.pack(layout, stack, form, self.device)
 
-    def cache(self, heads: Heads | LatentHeads) -> Cache:
-        if obstacle := operator_limits.attention_obstacle(heads, self.formats.dtype, self.limits):
+    def _blocks(self, spec: CacheSpec, count: int) -> tuple[Tensor, ...]:
+        """The reference's arrangement, so that either can read it. The operator multiplies what it masks."""
+        if not isinstance(spec, SlotSpec) and (
+            why := operator_limits.attention_obstacle(spec, self.dtype, self.limits)
+        ):
             self._has_plain_attention = True
-            self._warn(f"attention runs in plain torch, as {obstacle}")
-            return super().cache(heads)
-        return Pages.make(heads, self.limits.pages + 1, self.formats.dtype, self._mask)
+            self._warn(f"attention runs in plain torch, as {why}")
+        return tuple(resident(tensor.zero_()) for tensor in super()._blocks(spec, count))
 
-    def prepare(self, forward: Callable[[Batch], Tensor]) -> RunStep:
+    def prepare(self, forward: Callable[[TensorBatch], Tensor]) -> RunStep:
         graphs = None
-        if self._scopes.mode != "eager" and (self._has_plain_attention or self._has_plain_experts):
-            self._warn("decode stays eager, as plain attention and experts have shapes that change with each step")
+        if self._scopes.mode != "eager" and (self._has_plain_attention or self._has_plain_experts or self.reads_step):
+            self._warn(
+                "decode stays eager, as plain attention, experts and recurrences have shapes that change with each step"
+            )
         elif self._scopes.mode != "eager":
             from treadle.backends.ascend.graphs import DecodeGraphs  # It imports torch's compiler.
 
-            graphs = DecodeGraphs(forward, self._scopes, self._switches)
+            windows = [state.window for state in self.limits.blocks if isinstance(state, Paged)]
+            graphs = DecodeGraphs(forward, self._scopes, self._switches, windows)
 
-        def run(step: Step) -> Logits:
+        def run(step: Step) -> Result:
             tokens = len(step.token_ids)
             rows = graphs.rows_for(tokens) if graphs else tokens
             # Streams and graphs belong to the current device, and each thread has its own.
-            with torch.no_grad(), torch_npu().npu.device(self._device):
-                if self._has_plain_attention or not is_decode(step, rows, self.limits):
-                    logits = forward(Mixed(step, self.limits, self._device))
-                else:
-                    logits = (graphs or forward)(decode(step, rows, self.limits, self._device))[:tokens]
-                return logits.cpu().float().numpy()
+            with torch.no_grad(), torch_npu().npu.device(self.device):
+                batch = None if self._has_plain_attention else decode(step, rows, self.limits, self.device)
+                logits = (graphs or forward)(batch)[:tokens] if batch else forward(Mixed.of(step, self.device))
+                return Result(logits.cpu().float().numpy())
 
         return run
 
-    def embed(self, batch: Batch, table: Tensor, scale: float = 1.0) -> Tensor:
-        rows = torch.nn.functional.embedding(batch.token_ids, table).to(self.formats.dtype)
+    def embed(self, batch: TensorBatch, table: Table, scale: float = 1.0) -> Tensor:
+        assert isinstance(table, Tensor)
+        rows = torch.nn.functional.embedding(batch.token_ids, table).to(self.dtype)
         return rows if scale == 1 else rows * scale
 
     def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
@@ -135,7 +138,7 @@ class AscendBackend(ReferenceBackend):
         heads = x.unflatten(1, (layout.count, -1))[..., : layout.inputs].transpose(0, 1).to(weight.dtype)
         return self._narrow(torch.bmm(heads, weight.transpose(1, 2)).transpose(0, 1).flatten(1))
 
-    def route(self, logits: Tensor, routing: Routing, choice_bias: Tensor | None) -> Choices:
+    def route(self, logits: Tensor, routing: Routing, choice_bias: Tensor | None) -> Choices[Tensor]:
         if len(logits) and operator_limits.takes_softmax_routing(routing, choice_bias is not None):
             weights, experts, _ = torch_npu().npu_moe_gating_top_k_softmax(logits.float(), k=routing.chosen)
             if routing.normalize:
@@ -156,7 +159,7 @@ class AscendBackend(ReferenceBackend):
         return super().route(logits, routing, choice_bias)
 
     def experts(
-        self, x: Tensor, choices: Choices, gated: Matrix, down: Matrix, residual: Tensor | None = None
+        self, x: Tensor, choices: Choices[Tensor], gated: Matrix, down: Matrix, residual: Tensor | None = None
     ) -> Tensor:
         x, count = self._narrow(x), gated.layout.count
         if not len(x):
@@ -182,40 +185,48 @@ class AscendBackend(ReferenceBackend):
         )
         return total
 
-    def rope_angles(self, batch: Batch, frequencies: Tensor, magnitude: float) -> Rows:
-        return Angles.of(batch.positions, frequencies, magnitude, self.formats.dtype)
+    def rope_angles(self, batch: TensorBatch, frequencies: Tensor, magnitude: float) -> Angles[Tensor]:
+        return NpuAngles.of(batch.positions, frequencies, magnitude, self.dtype)
 
-    def attention(
-        self, batch: Batch, qkv: Rows, angles: Rows, heads: Heads, cache: Cache, norms: tuple[Norm, Norm] | None = None
-    ) -> Tensor:
-        if isinstance(cache, Pages):
-            return attention.grouped_query(batch, self._narrow(qkv), angles, heads, cache, norms)
-        return super().attention(batch, qkv, angles.plain, heads, cache, norms)
-
-    def latent_attention(
+    def write_cache(
         self,
-        batch: Batch,
+        batch: TensorBatch,
+        qkv: Tensor,
+        angles: Angles[Tensor],
+        cache: Cache[Heads],
+        norms: tuple[Norm, Norm] | None = None,
+    ) -> Tensor:
+        if self._has_plain_attention or not isinstance(angles, NpuAngles):
+            return super().write_cache(batch, qkv, angles, cache, norms)
+        return attention.write(batch, self._narrow(qkv), angles, cache, norms)
+
+    def write_latent_cache(
+        self,
+        batch: TensorBatch,
         queries: Tensor,
         absorbed: Tensor,
         latents: Tensor,
-        angles: Rows,
-        heads: LatentHeads,
-        cache: Cache,
+        angles: Angles[Tensor],
+        cache: Cache[LatentHeads],
         norm: Norm,
     ) -> Tensor:
-        if isinstance(cache, Pages):
-            queries, absorbed, latents = self._narrow(queries), self._narrow(absorbed), self._narrow(latents)
-            return attention.latent(batch, queries, absorbed, latents, angles, heads, cache, norm)
-        return super().latent_attention(batch, queries, absorbed, latents, angles.plain, heads, cache, norm)
+        if self._has_plain_attention or not isinstance(angles, NpuAngles):
+            return super().write_latent_cache(batch, queries, absorbed, latents, angles, cache, norm)
+        queries, absorbed, latents = self._narrow(queries), self._narrow(absorbed), self._narrow(latents)
+        return attention.write_latent(batch, queries, absorbed, latents, angles, cache, norm)
 
-    def output_rows(self, batch: Batch, x: Tensor) -> Tensor:
-        return x if isinstance(batch, Decode) else super().output_rows(batch, x)
+    def attend(
+        self, batch: TensorBatch, queries: Tensor, cache: Cache[Heads | LatentHeads], lse: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        if self._has_plain_attention or lse:
+            return super().attend(batch, queries, cache, lse)
+        return attention.attend(batch, queries, cache, self._mask, self.limits), None
 
     def prefetch(self, matrix: Matrix, after: Tensor) -> None:
         if self._switches.enable_prefetch and isinstance(matrix, NpuMatrix):
             self._scopes.prefetch(matrix.tensors["weight"], after, _PREFETCH_BYTES)
 
-    def branches(self, x: Tensor, main: Branch, side: Branch, residual: Tensor | None) -> Rows:
+    def branches(self, x: Tensor, main: Branch[Tensor], side: Branch[Tensor], residual: Tensor | None) -> Tensor:
         if not (self._switches.enable_multi_streams and 0 < len(x) <= _MOST_OVERLAPPED_ROWS):
             return super().branches(x, main, side, residual)
         self._scopes.keep_for(x, _SIDE_STREAM)
@@ -231,7 +242,7 @@ class AscendBackend(ReferenceBackend):
 
     def _narrow(self, x: Tensor) -> Tensor:
         """Rows that other ranks added up may come back as float32."""
-        return x.to(self.formats.dtype)
+        return x.to(self.dtype)
 
     def _add(self, y: Tensor, residual: Tensor | None) -> Tensor:
         return self._narrow(y if residual is None else y + residual)

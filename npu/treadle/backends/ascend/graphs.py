@@ -15,24 +15,25 @@ from torch.fx.experimental.sym_node import DynamicInt
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import treadle
 from treadle.backends.ascend import compilers
-from treadle.backends.ascend.batch import Decode, Paged
+from treadle.backends.ascend.batch import Decode, Requests, lengths_at
 from treadle.backends.ascend.device import torch_npu
 from treadle.backends.ascend.scopes import Scopes
 from treadle.backends.ascend.switches import Switches
+from treadle.backends.step import Step
 
 Forward = Callable[[Decode], Tensor]
 
 _log = logging.getLogger("treadle")
 _serial = itertools.count()
+_NO_STEP = Step()
 
 
 class DecodeGraphs:
     """The first step of each size is eager, which makes the side stream and shows what the graph will hold."""
 
-    def __init__(self, forward: Forward, scopes: Scopes, switches: Switches) -> None:
-        self._forward, self._scopes, self._switches = forward, scopes, switches
+    def __init__(self, forward: Forward, scopes: Scopes, switches: Switches, windows: Sequence[int]) -> None:
+        self._forward, self._scopes, self._switches, self._windows = forward, scopes, switches, windows
         self._graphs: dict[int, Callable[..., Tensor]] = {}
         self._has_failed = False
 
@@ -51,10 +52,12 @@ class DecodeGraphs:
             self._graphs[rows] = self._compile(fingerprint.digest.hexdigest())
             return logits
         # npugraph_ex updates the attention's lengths in a captured graph, if they are symbols and not constants.
-        is_ge = self._scopes.mode == "ge_graph"
-        lengths = batch.positions + 1 if is_ge else [DynamicInt(length) for length in batch.paged.lengths]
+        lengths: list[Any] = [[*map(DynamicInt, each.lengths)] for each in batch.requests]
+        if self._scopes.mode == "ge_graph":
+            lengths = [lengths_at(batch.positions, window) for window in self._windows]
+        tables = [each.table for each in batch.requests]
         try:
-            return self._graphs[rows](batch.token_ids, batch.positions, batch.slots, batch.paged.table, lengths)
+            return self._graphs[rows](batch.token_ids, batch.positions, batch.places, tables, lengths)
         except TorchDynamoException as error:  # Nothing of the step has run yet, so the ranks are still in step.
             cause = str(error).strip().partition("\n")[0]
             _log.warning("decode stays eager, as %s could not compile it: %s", self._scopes.mode, cause)
@@ -82,9 +85,9 @@ class _Model(torch.nn.Module):
         return self._fingerprint
 
     def decode(
-        self, token_ids: Tensor, positions: Tensor, slots: Tensor, table: Tensor, lengths: Sequence[int] | Tensor
+        self, token_ids: Tensor, positions: Tensor, places: list[Tensor], tables: list[Tensor], lengths: list[Any]
     ) -> Tensor:
-        batch = Decode(token_ids, positions, slots, Paged(table, lengths))
+        batch = Decode(_NO_STEP, token_ids, positions, None, places, [*map(Requests, tables, lengths)])
         if not self._switches.enable_superkernel:
             return self._run(batch)
         with self._scopes.super_kernel("decode", "stream-fusion=1" if self._switches.enable_multi_streams else ""):
@@ -101,7 +104,7 @@ class _Fingerprint(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.digest = hashlib.sha256(repr((mode, switches, torch.__version__, torch_npu().__version__)).encode())
         if switches.enable_cache_compile:
-            for source in sorted(Path(treadle.__file__).parent.rglob("*.py")):
+            for source in sorted(Path(__file__).parents[2].rglob("*.py")):
                 self.digest.update(source.read_bytes())
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from treadle.backends.ascend.device import resident, torch_npu
 from treadle.backends.ascend.operator_limits import HALF_TYPES, MOST_WIDTH
-from treadle.backends.interface import Layout, Matrix, Projection
+from treadle.backends.operands import Layout, Matrix, Projection
 
 _NZ = 29
 _PART = 32768  # Outputs of one call, where a quantised matrix has too many: a head, usually.

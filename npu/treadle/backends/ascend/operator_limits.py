@@ -2,8 +2,8 @@
 
 import torch
 
-from treadle.backends.interface import Heads, LatentHeads, Layout, Routing
-from treadle.step import PAGE_SIZE, Limits
+from treadle.backends.operands import Heads, LatentHeads, Layout, Routing
+from treadle.backends.step import PAGE_SIZE, Limits
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 MOST_WIDTH = 65535
@@ -36,7 +36,7 @@ def attention_obstacle(heads: Heads | LatentHeads, dtype: torch.dtype, limits: L
     obstacles |= {
         "the dtype is float32": dtype not in HALF_TYPES,
         f"--max-context is over {_MOST_CONTEXT}": limits.context > _MOST_CONTEXT,
-        "--kv-cache-bytes gives a layer over 2^31 keys": (limits.pages + 1) * PAGE_SIZE * width >= 2**31,
+        "--kv-cache-bytes gives a layer over 2^31 keys": (limits.blocks[heads.state] + 1) * PAGE_SIZE * width >= 2**31,
     }
     return next((reason for reason, applies in obstacles.items() if applies), None)
 

@@ -3,88 +3,88 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from treadle.backends.cpu import _bindings as ops
 from treadle.backends.cpu import abi
-from treadle.backends.cpu.batch import Batch
+from treadle.backends.cpu.batch import CpuBatch
 from treadle.backends.cpu.library import Kernels, Program
 from treadle.backends.cpu.memory import BufferPool, reserve
-from treadle.backends.cpu.packing import Packer, is_int4
-from treadle.backends.interface import (
-    Backend,
+from treadle.backends.cpu.packing import KERNELS, Packer
+from treadle.backends.interface import Backend, RowsFunction, Setup
+from treadle.backends.operands import (
+    Angles,
+    Cache,
+    CacheSpec,
     Choices,
-    Formats,
+    Decay,
     Heads,
     LatentHeads,
     Layout,
     Matrix,
     Norm,
     Projection,
-    Room,
     Routing,
-    RowsFunction,
+    RowsSpec,
+    SlotSpec,
     Table,
 )
-from treadle.step import PAGE_SIZE, Limits, Logits, RunStep, Step
+from treadle.backends.step import PAGE_SIZE, Result, RunStep, Step
 from treadle_common.errors import UserError
 
-_MOST_VALUE_DIM = 512
 _GATES = {"silu": ops.Epilogue.SILU_GATED, "gelu": ops.Epilogue.GELU_GATED}
 
 
-class Rows:
-    """A buffer with room for the largest step, and the address that says how many of its rows a step uses."""
+class Buffer:
+    """`Rows` with room for the largest step, and the address that says how many of its rows a step uses."""
 
     def __init__(self, count: Tensor, pool: BufferPool, shape: tuple[int, ...], dtype: torch.dtype) -> None:
         self.count = count
         self.data = pool.lend(self, shape, dtype)
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.data.shape
+
     def heads(self, count: int) -> Tensor:
         return torch.unflatten(self.data, 1, (count, -1))
 
 
-class CpuBackend(Backend):
-    def __init__(self, formats: Formats, limits: Limits, threads: int, eager: bool) -> None:
-        super().__init__(formats, limits)
-        self._kernels = Kernels(threads)
-        self._packer = Packer(self._kernels, formats)
-        self._eager = eager
+class CpuBackend(Backend[Buffer, CpuBatch]):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._kernels = Kernels(threads := setup.threads)
+        self._packer = Packer(self._kernels, self.dtype)
+        self._eager = eager = setup.exe_mode == "eager"
         self._recording: list[abi.Call | Callable[[], None]] = []
         self._buffers = BufferPool()
         self._attention_scratch = reserve((1 << 22,), torch.float32)
-        self.is_tuned = self._kernels.instruction_set in ("avx2", "avx512_vnni")
+        self.is_tuned = self._kernels.instruction_set == "avx2"
         kernels = f"{self._kernels.instruction_set} kernels" + ("" if self.is_tuned else " (not tuned for speed)")
         self.description = f"cpu, {kernels}, {threads} thread{'s' * (threads > 1)}" + (", eager" if eager else "")
-
-    def vector(self, values: Tensor) -> Tensor:
-        return values.to("cpu", torch.float32, copy=True)
-
-    def table(self, embeddings: Tensor) -> Tensor:
-        # Left in the checkpoint's file, so only the rows in use take memory.
-        return embeddings
 
     def matrix(self, layout: Layout, stack: Iterable[Sequence[Projection]]) -> Matrix:
         return self._packer.pack(layout, stack)
 
-    def cache(self, heads: Heads | LatentHeads) -> list[Tensor]:
-        pages, dtype = self.limits.pages, self.formats.cache
-        if (heads.dim if isinstance(heads, Heads) else max(heads.rank, heads.rotary_dim)) > _MOST_VALUE_DIM:
-            raise UserError(f"the CPU kernels take heads of up to {_MOST_VALUE_DIM} values; use --backend reference")
-        if isinstance(heads, LatentHeads):
-            return [reserve((pages, 1, heads.rank + heads.rotary_dim, PAGE_SIZE), dtype)]
-        keys = reserve((pages, heads.kv, heads.dim, PAGE_SIZE), dtype)
-        return [keys, reserve((pages, heads.kv, -(-heads.dim // ops.PANEL), PAGE_SIZE, ops.PANEL), dtype)]
+    def _blocks(self, spec: CacheSpec, count: int) -> tuple[Tensor, ...]:
+        if isinstance(spec, SlotSpec):
+            return (reserve((count, *spec.shape), torch.float32),)
+        dtype = self.cache_dtype
+        _check_head(spec.dim if isinstance(spec, Heads) else max(spec.rank, spec.rotary_dim))
+        if isinstance(spec, LatentHeads):
+            return (reserve((count, 1, spec.rank + spec.rotary_dim, PAGE_SIZE), dtype),)
+        keys = reserve((count, spec.kv, spec.dim, PAGE_SIZE), dtype)
+        return keys, reserve((count, spec.kv, -(-spec.dim // ops.PANEL), PAGE_SIZE, ops.PANEL), dtype)
 
-    def prepare(self, forward: Callable[[Batch], Rows]) -> RunStep:
-        batch, kernels = Batch(self.limits), self._kernels
+    def prepare(self, forward: Callable[[CpuBatch], Buffer]) -> RunStep:
+        batch, kernels = CpuBatch(self.limits), self._kernels
 
-        def run_eagerly(step: Step) -> Logits:
+        def run_eagerly(step: Step) -> Result:
             batch.fill(step)
-            return forward(batch).data.numpy()[: len(step.output_rows)]
+            return Result(forward(batch).data.numpy()[: len(step.output_rows)])
 
         if self._eager:
             return run_eagerly
@@ -96,53 +96,55 @@ class CpuBackend(Backend):
         # Another recording may run while this one waits in `apply`, so it gets buffers of its own.
         self._recording, self._buffers = [], BufferPool()
 
-        def replay(step: Step) -> Logits:
+        def replay(step: Step) -> Result:
             batch.fill(step)
             for stretch in stretches:
                 stretch()
-            return logits[: len(step.output_rows)]
+            return Result(logits[: len(step.output_rows)])
 
         return replay
 
-    def embed(self, batch: Batch, table: Table, scale: float = 1.0) -> Rows:
+    def embed(self, batch: CpuBatch, table: Table, scale: float = 1.0) -> Buffer:
         if not isinstance(table, Matrix):
             return self._gather(batch.tokens, batch.token_ids, table, scale)
-        out = Rows(batch.tokens, self._buffers, (len(batch.token_ids), table.layout.inputs), torch.float32)
+        out = Buffer(batch.tokens, self._buffers, (len(batch.token_ids), table.layout.inputs), torch.float32)
         weight, signs = table.tensors["weight"][0], table.tensors["signs"]
         self._emit(ops.gather_int8(batch.tokens, batch.token_ids, weight, signs, scale, out.data))
         return out
 
-    def rms_norm(self, x: Rows, norm: Norm, residual: Rows | None = None) -> Rows:
+    def rms_norm(self, x: Buffer, norm: Norm, residual: Buffer | None = None) -> Buffer:
         out = residual or self._like(x, len(norm.weight))
         self._emit(ops.rms_norm(x.count, x.data, norm.weight, norm.eps, out is residual, out.data))
         return out
 
-    def linear(self, x: Rows, matrix: Matrix, residual: Rows | None = None) -> Rows:
+    def linear(self, x: Buffer, matrix: Matrix, residual: Buffer | None = None) -> Buffer:
         return self._multiply(self._inputs_for(matrix, x), matrix, residual)
 
-    def linear_heads(self, x: Rows, matrix: Matrix) -> Rows:
+    def linear_heads(self, x: Buffer, matrix: Matrix) -> Buffer:
         heads = matrix.layout.count
         out = self._like(x, heads * matrix.layout.width)
         self._emit(ops.linear_heads(x.count, x.heads(heads), matrix.tensors["weight"], out.heads(heads)))
         return out
 
-    def route(self, logits: Rows, routing: Routing, choice_bias: Tensor | None) -> Choices:
+    def route(self, logits: Buffer, routing: Routing, choice_bias: Tensor | None) -> Choices[Buffer]:
         weights, experts = self._like(logits, routing.chosen), self._like(logits, routing.chosen, dtype=torch.int32)
         rules = (routing.sigmoid, choice_bias, routing.groups, routing.kept_groups, routing.normalize, routing.scale)
         self._emit(ops.route(logits.count, logits.data, *rules, weights.data, experts.data))
         return Choices(weights, experts)
 
-    def experts(self, x: Rows, choices: Choices, gated: Matrix, down: Matrix, residual: Rows | None = None) -> Rows:
+    def experts(
+        self, x: Buffer, choices: Choices[Buffer], gated: Matrix, down: Matrix, residual: Buffer | None = None
+    ) -> Buffer:
         chosen, count = choices.experts.data, down.layout.count
         # Not from the pool: kernels size their loops by these two, so they must be written only once in a step.
         pairs = reserve((1,), torch.int32)
         bands = reserve((count + chosen.numel() // ops.BAND_ROWS + 1, 3), torch.int32)
         slots = self._like(x, chosen.shape[1], dtype=torch.int32)
-        sources = Rows(pairs, self._buffers, (chosen.numel(),), torch.int32)
+        sources = Buffer(pairs, self._buffers, (chosen.numel(),), torch.int32)
         self._emit(ops.sort_pairs(x.count, chosen, count, slots.data, pairs, sources.data, bands))
         # A token is quantised once, and then copied for each of its experts.
         inputs = self._inputs_for(gated, x)
-        copies = Rows(pairs, self._buffers, (chosen.numel(), *inputs.data.shape[1:]), inputs.data.dtype)
+        copies = Buffer(pairs, self._buffers, (chosen.numel(), *inputs.data.shape[1:]), inputs.data.dtype)
         self._emit(
             ops.gather_bytes(
                 pairs, sources.data, *(rows.data.flatten(1).view(torch.uint8) for rows in (inputs, copies))
@@ -154,65 +156,102 @@ class CpuBackend(Backend):
         self._emit(ops.combine(x.count, answers.data, choices.weights.data, slots.data, out is residual, out.data))
         return out
 
-    def rope_angles(self, batch: Batch, frequencies: Tensor, magnitude: float) -> Rows:
-        out = Rows(batch.tokens, self._buffers, (self.limits.tokens, 2, len(frequencies)), torch.float32)
-        self._emit(ops.rope_angles(out.count, batch.positions, frequencies, magnitude, out.data))
-        return out
+    def rope_angles(self, batch: CpuBatch, frequencies: Tensor, magnitude: float) -> Angles[Buffer]:
+        out = Buffer(batch.tokens, self._buffers, (self.limits.tokens, 2 * len(frequencies)), torch.float32)
+        self._emit(ops.rope_angles(out.count, batch.positions, frequencies, magnitude, out.heads(2)))
+        return Angles(out)
 
-    def attention(
+    def write_cache(
         self,
-        batch: Batch,
-        qkv: Rows,
-        angles: Rows,
-        heads: Heads,
-        cache: list[Tensor],
+        batch: CpuBatch,
+        qkv: Buffer,
+        angles: Angles[Buffer],
+        cache: Cache[Heads],
         norms: tuple[Norm, Norm] | None = None,
-    ) -> Rows:
-        out, inputs = self._like(qkv, heads.queries * heads.dim), qkv.heads(heads.queries + 2 * heads.kv)
-        keys, values = cache
+    ) -> Buffer:
+        inputs, paging = qkv.heads(cache.spec.queries + 2 * cache.spec.kv), _paging(batch, cache)
         query_norm, key_norm, eps = (norms[0].weight, norms[1].weight, norms[0].eps) if norms else (None, None, 0.0)
-        self._emit(ops.rope_and_cache(*batch.paging, angles.data, query_norm, key_norm, eps, inputs, keys, values))
-        scoring = (heads.scale, heads.window, heads.soft_cap, self._attention_scratch)
-        self._emit(ops.attend(*batch.paging, inputs, keys, values, *scoring, out.heads(heads.queries)))
-        return out
+        self._emit(ops.rope_and_cache(*paging, angles.rows.heads(2), query_norm, key_norm, eps, inputs, *cache.tensors))
+        return qkv  # `attend` skips the keys and values.
 
-    def latent_attention(
+    def write_latent_cache(
         self,
-        batch: Batch,
-        queries: Rows,
-        absorbed: Rows,
-        latents: Rows,
-        angles: Rows,
-        heads: LatentHeads,
-        cache: list[Tensor],
+        batch: CpuBatch,
+        queries: Buffer,
+        absorbed: Buffer,
+        latents: Buffer,
+        angles: Angles[Buffer],
+        cache: Cache[LatentHeads],
         norm: Norm,
-    ) -> Rows:
-        count, (keys,) = heads.queries, cache
-        joined, out = self._like(queries, count, heads.rank + heads.rotary_dim), self._like(queries, count * heads.rank)
-        settings = (angles.data, heads.interleaved, norm.weight, norm.eps)
+    ) -> Buffer:
+        heads, count = cache.spec, cache.spec.queries
+        out = self._like(queries, count * (heads.rank + heads.rotary_dim))
+        settings = (angles.rows.heads(2), heads.interleaved, norm.weight, norm.eps)
         inputs = (queries.heads(count), absorbed.heads(count), latents.data)
-        self._emit(ops.rope_and_cache_latent(*batch.paging, *settings, *inputs, joined.data, keys))
-        scoring = (heads.scale, 0, 0.0, self._attention_scratch)
-        self._emit(ops.attend(*batch.paging, joined.data, keys, None, *scoring, out.heads(count)))
+        self._emit(
+            ops.rope_and_cache_latent(*_paging(batch, cache), *settings, *inputs, out.heads(count), cache.tensors[0])
+        )
         return out
 
-    def output_rows(self, batch: Batch, x: Rows) -> Rows:
+    def attend(
+        self, batch: CpuBatch, queries: Buffer, cache: Cache[Heads | LatentHeads], lse: bool = False
+    ) -> tuple[Buffer, Buffer | None]:
+        heads, keys = cache.spec, cache.tensors[0]
+        values, dim = (cache.tensors[1], heads.dim) if isinstance(heads, Heads) else (None, heads.rank)
+        out, totals = self._like(queries, heads.queries * dim), self._like(queries, heads.queries) if lse else None
+        inputs = *_paging(batch, cache), queries.heads(queries.shape[1] // keys.shape[2]), keys, values
+        scoring = (heads.scale, heads.window, heads.soft_cap, self._attention_scratch)
+        self._emit(ops.attend(*(*inputs, *scoring), out.heads(heads.queries), totals.data if totals else None))
+        return out, totals
+
+    def gate(
+        self, x: Buffer, gates: Buffer, activation: Literal["sigmoid", "silu"], norm: Norm | None = None
+    ) -> Buffer:
+        out, heads = self._like(x, x.shape[1]), x.shape[1] // len(norm.weight) if norm else 1
+        settings = activation == "silu", norm.weight if norm else None, norm.eps if norm else 0.0
+        self._emit(ops.gate(x.count, x.heads(heads), gates.heads(heads), *settings, out.heads(heads)))
+        return out
+
+    def soft_cap(self, x: Buffer, cap: float) -> Buffer:
+        self._emit(ops.soft_cap(x.count, cap, x.data))
+        return x
+
+    def convolve(self, batch: CpuBatch, x: Buffer, weight: Tensor, cache: Cache[SlotSpec]) -> Buffer:
+        out = self._like(x, x.shape[1])
+        self._emit(
+            ops.convolve(
+                batch.sequences, batch.bounds, *batch.tables[cache.group], x.data, weight, cache.tensors[0], out.data
+            )
+        )
+        return out
+
+    def delta_rule(self, batch: CpuBatch, qkv: Buffer, gates: Buffer, decay: Decay, cache: Cache[SlotSpec]) -> Buffer:
+        heads, value_dim, key_dim = cache.spec.shape
+        _check_head(key_dim)
+        out, key_heads = self._like(qkv, heads * value_dim), (qkv.shape[1] - heads * value_dim) // (2 * key_dim)
+        inputs = qkv.data, gates.heads(2), decay.rate, decay.bias, key_heads, cache.tensors[0]
+        self._emit(
+            ops.delta_rule(*(batch.sequences, batch.bounds, *batch.tables[cache.group], *inputs), out.heads(heads))
+        )
+        return out
+
+    def output_rows(self, batch: CpuBatch, x: Buffer) -> Buffer:
         return self._gather(batch.outputs, batch.output_rows, x.data)
 
-    def token_ids(self, batch: Batch) -> Rows:
-        out = Rows(batch.tokens, self._buffers, (1,), torch.int32)
+    def token_ids(self, batch: CpuBatch) -> Buffer:
+        out = Buffer(batch.tokens, self._buffers, (1,), torch.int32)
         out.data = batch.token_ids[:, None]
         return out
 
-    def apply(self, function: RowsFunction, inputs: Sequence[Rows], rooms: Sequence[Room]) -> Sequence[Rows]:
-        outputs = [
-            Rows(
-                torch.zeros(1, dtype=torch.int32, device="cpu"), self._buffers, (room.most_rows, room.width), room.dtype
+    def apply(self, function: RowsFunction, inputs: Sequence[Buffer], outputs: Sequence[RowsSpec]) -> Sequence[Buffer]:
+        made = [
+            Buffer(
+                torch.zeros(1, dtype=torch.int32, device="cpu"), self._buffers, (each.most_rows, each.width), each.dtype
             )
-            for room in rooms
+            for each in outputs
         ]
-        # Only the memory: a recording that held the `Rows` would keep their buffers from the next layer.
-        sources, targets = ([(rows.count.numpy(), rows.data) for rows in side] for side in (inputs, outputs))
+        # Only the memory: a recording that held the `Buffer` would keep their buffers from the next layer.
+        sources, targets = ([(rows.count.numpy(), rows.data) for rows in side] for side in (inputs, made))
 
         def call() -> None:
             results = function(*(data[: count[0]] for count, data in sources))
@@ -224,39 +263,47 @@ class CpuBackend(Backend):
             call()
         else:
             self._recording.append(call)
-        return outputs
+        return made
 
-    def _inputs_for(self, matrix: Matrix, x: Rows) -> Rows:
-        if "signs" not in matrix.tensors:
+    def _inputs_for(self, matrix: Matrix, x: Buffer) -> Buffer:
+        if not matrix.layout.format:
             return x
-        quantize = ops.quantize_for_int4 if is_int4(matrix.tensors["weight"]) else ops.quantize
+        quantize = KERNELS[matrix.layout.format].quantize_inputs
         inputs = self._like(x, -(-matrix.layout.inputs // ops.GROUP), ops.INPUT_GROUP_BYTES, dtype=torch.uint8)
         self._emit(quantize(x.count, x.data, matrix.tensors["signs"], inputs.data))
         return inputs
 
     def _multiply(
-        self, inputs: Rows, matrix: Matrix, residual: Rows | None = None, bands: Tensor | None = None
-    ) -> Rows:
+        self, inputs: Buffer, matrix: Matrix, residual: Buffer | None = None, bands: Tensor | None = None
+    ) -> Buffer:
         layout, weight, bias = matrix.layout, matrix.tensors["weight"], matrix.tensors.get("bias")
         out = residual or self._like(inputs, layout.width)
         epilogue = _GATES[layout.gate] if layout.gate else ops.Epilogue.ADD if residual else ops.Epilogue.STORE
-        multiply = ops.linear_float
-        if "signs" in matrix.tensors:
-            multiply = ops.linear_int4 if is_int4(weight) else ops.linear_int8
+        multiply = KERNELS[layout.format].multiply if layout.format else ops.linear_float
+        bias = None if bias is None else bias.view(layout.count, -1, ops.PANEL)
         self._emit(multiply(inputs.count, inputs.data, weight, bias, layout.scale, epilogue, bands, out.data))
         return out
 
-    def _gather(self, count: Tensor, indices: Tensor, table: Tensor, scale: float = 1.0) -> Rows:
-        out = Rows(count, self._buffers, (len(indices), table.shape[1]), torch.float32)
+    def _gather(self, count: Tensor, indices: Tensor, table: Tensor, scale: float = 1.0) -> Buffer:
+        out = Buffer(count, self._buffers, (len(indices), table.shape[1]), torch.float32)
         self._emit(ops.gather_rows(count, indices, table, scale, out.data))
         return out
 
-    def _like(self, x: Rows, *shape: int, dtype: torch.dtype = torch.float32) -> Rows:
+    def _like(self, x: Buffer, *shape: int, dtype: torch.dtype = torch.float32) -> Buffer:
         """As many rows as `x` has, of another shape."""
-        return Rows(x.count, self._buffers, (len(x.data), *shape), dtype)
+        return Buffer(x.count, self._buffers, (len(x.data), *shape), dtype)
 
     def _emit(self, call: abi.Call) -> None:
         if self._eager:
             self._kernels.run(call)
         else:
             self._recording.append(call)
+
+
+def _paging(batch: CpuBatch, cache: Cache[CacheSpec]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    return batch.tokens, batch.positions, *batch.tables[cache.group]
+
+
+def _check_head(dim: int) -> None:
+    if dim > ops.MOST_HEAD_DIM:
+        raise UserError(f"the CPU kernels take heads of up to {ops.MOST_HEAD_DIM} values; use --backend reference")

@@ -3,27 +3,31 @@
 import torch
 
 from treadle.backends.cpu.memory import reserve
-from treadle.step import Limits, Step, pages_for
+from treadle.backends.operands import Batch
+from treadle.backends.step import Limits, Step
 
 
-class Batch:
+class CpuBatch(Batch):
     def __init__(self, limits: Limits) -> None:
-        def integers(count: int) -> torch.Tensor:
-            return reserve((count,), torch.int32)
-
-        self.tokens, self.outputs = integers(2).split(1)
-        self.token_ids, self.positions, self.table_starts, self.output_rows = (
-            integers(limits.tokens) for _ in range(4)
-        )
-        self.page_tables = integers(limits.sequences * pages_for(limits.context))
-        self.paging = (self.tokens, self.positions, self.table_starts, self.page_tables)
+        super().__init__(Step())
+        sizes = [
+            3,
+            *[limits.tokens] * 3,
+            limits.tokens + 1,
+            *[limits.tokens, limits.table_entries] * len(limits.blocks),
+        ]
+        tensors = [reserve((size,), torch.int32) for size in sizes]
+        counts, self.token_ids, self.positions, self.output_rows, self.bounds, *tables = tensors
+        self.tokens, self.outputs, self.sequences = counts.split(1)
+        self.tables = list(zip(tables[::2], tables[1::2], strict=True))
+        """Each group's `Step.table`."""
         # Filled through NumPy, whose assignments cost a tenth of torch's.
-        self._counts = self.tokens.numpy(), self.outputs.numpy()
-        tensors = (self.token_ids, self.positions, self.table_starts, self.output_rows, self.page_tables)
         self._arrays = [tensor.numpy() for tensor in tensors]
 
     def fill(self, step: Step) -> None:
-        self._counts[0][0], self._counts[1][0] = len(step.token_ids), len(step.output_rows)
-        lists = (step.token_ids, step.positions, step.table_starts, step.output_rows, step.page_tables)
+        self.step, counts = step, [len(step.token_ids), len(step.output_rows), len(step.chunks)]
+        lists = [counts, step.token_ids, step.positions, step.output_rows, step.bounds]
+        for group in range(len(self.tables)):
+            lists += step.table(group)
         for array, values in zip(self._arrays, lists, strict=True):
             array[: len(values)] = values

@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from treadle.backends.cuda.batch import Batch
-from treadle.backends.interface import Heads
-from treadle.step import PAGE_SIZE
+from treadle.backends.cuda.batch import CudaBatch
+from treadle.backends.operands import Cache, Heads, LatentHeads
+from treadle.backends.step import PAGE_SIZE
 
 _PAGE_SIZE = tl.constexpr(PAGE_SIZE)
 _LEAST_TILE = 16  # Of each side of a tensor core's product.
@@ -19,15 +19,13 @@ _MOST_SPLITS = 32
 
 
 def attend(
-    batch: Batch, queries: Tensor, cache: Tensor, heads: Heads, processors: int, ends: Tensor | None = None
-) -> Tensor:
-    """`cache` is `[slots, kv_heads, width]`: a key and then its value.
-
-    Given the queries' rotary `ends`, it is a latent, which is both key and value, and then the key's rotary end.
-    """
+    batch: CudaBatch, queries: Tensor, cache: Cache[Heads | LatentHeads], processors: int, lse: bool
+) -> tuple[Tensor, Tensor | None]:
+    """A cached entry is a key and then its value; or a latent, which is both, and then the key's rotary end."""
+    heads, (entries,) = cache.spec, cache.tensors
     tokens, runs, group = len(queries), len(batch.run_bounds) - 1, heads.queries // heads.kv
-    rotary = 0 if ends is None else cache.shape[2] - heads.dim
-    block_dim = max(triton.next_power_of_2(heads.dim), _LEAST_TILE)
+    dim, rotary = (heads.dim, 0) if isinstance(heads, Heads) else (heads.rank, heads.rotary_dim)
+    block_dim = max(triton.next_power_of_2(dim), _LEAST_TILE)
     # An exact float32 product has no tensor cores to run on, and a large one would not fit in registers.
     is_decode, is_wide = batch.longest_run == 1, queries.dtype == torch.float32
     block_keys = min(max(_TILE_BYTES // (block_dim * queries.element_size()), _LEAST_TILE), 32 if is_wide else 64)
@@ -36,28 +34,27 @@ def attend(
     # A small batch would leave most processors idle, so each context is cut into parts.
     splits = min(triton.cdiv(2 * processors, tiles * runs * heads.kv), _MOST_SPLITS) if is_decode else 1
 
-    out = torch.empty_like(queries)
-    parts = log_totals = None
+    out = queries.new_empty(tokens, heads.queries * dim)
+    totals = queries.new_empty(tokens, heads.queries, dtype=torch.float32) if lse else None
+    parts, log_totals = None, totals
     if splits > 1:
-        parts = queries.new_empty(tokens, heads.queries, splits, heads.dim, dtype=torch.float32)
+        parts = queries.new_empty(tokens, heads.queries, splits, dim, dtype=torch.float32)
         log_totals = queries.new_empty(tokens, heads.queries, splits, dtype=torch.float32)
     _attend[(tiles, runs, heads.kv * splits)](
         queries,
-        ends,
-        cache,
+        entries,
         out if parts is None else parts,
         log_totals,
         batch.run_bounds,
         batch.positions,
-        batch.table_starts,
-        batch.page_tables,
+        *batch.tables[cache.group],
         float(heads.scale),
         splits,
         KV=heads.kv,
         GROUP=group,
-        DIM=heads.dim,
+        DIM=dim,
         ROTARY=rotary,
-        WIDTH=cache.shape[2],
+        WIDTH=entries.shape[2],
         WINDOW=heads.window,
         SOFT_CAP=float(heads.soft_cap),
         BLOCK_ROWS=block_rows,
@@ -69,14 +66,13 @@ def attend(
     )
     if parts is not None:
         grid = (tokens * heads.queries,)
-        _merge[grid](parts, log_totals, out, splits, DIM=heads.dim, BLOCK_SPLITS=_MOST_SPLITS, BLOCK_DIM=block_dim)
-    return out
+        _merge[grid](parts, log_totals, out, totals, splits, DIM=dim, BLOCK_SPLITS=_MOST_SPLITS, BLOCK_DIM=block_dim)
+    return out, totals
 
 
 @triton.jit(do_not_specialize=["splits"])
 def _attend(
     queries: tl.tensor,
-    ends: tl.tensor,
     cache: tl.tensor,
     out: tl.tensor,
     log_totals: tl.tensor,
@@ -121,9 +117,10 @@ def _attend(
     stop = tl.minimum(start + share, stop)
 
     dims, rotary_dims = tl.arange(0, BLOCK_DIM)[None, :], tl.arange(0, BLOCK_ROTARY)[None, :]
-    query = tl.load(queries + heads[:, None] * DIM + dims, dims < DIM, 0.0)
+    own_queries = queries + heads[:, None] * (DIM + ROTARY)
+    query = tl.load(own_queries + dims, dims < DIM, 0.0)
     if ROTARY > 0:
-        query_end = tl.load(ends + heads[:, None] * ROTARY + rotary_dims, rotary_dims < ROTARY, 0.0)
+        query_end = tl.load(own_queries + DIM + rotary_dims, rotary_dims < ROTARY, 0.0)
     # Finite, so that a row that has seen no key yet never takes -inf from -inf.
     peak = tl.full([BLOCK_ROWS], -1e30, tl.float32)
     total = tl.full([BLOCK_ROWS], 0.0, tl.float32)
@@ -169,6 +166,7 @@ def _merge(
     parts: tl.tensor,
     log_totals: tl.tensor,
     out: tl.tensor,
+    totals: tl.tensor,
     splits: tl.tensor,
     DIM: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
@@ -181,3 +179,5 @@ def _merge(
     mixes = tl.load(parts + places[:, None] * DIM + dims[None, :], is_part[:, None] & (dims[None, :] < DIM), 0.0)
     weights = tl.exp(logs - tl.max(logs, 0))
     tl.store(out + head * DIM + dims, tl.sum(mixes * weights[:, None], 0) / tl.sum(weights, 0), dims < DIM)
+    if totals is not None:
+        tl.store(totals + head, tl.max(logs, 0) + tl.log(tl.sum(weights, 0)))

@@ -1,21 +1,25 @@
 """The operators, on rows that are plain tensors. Kernels take them contiguous, and none waits for the device."""
 
 from collections.abc import Iterable, Sequence
+from typing import Literal
 
 import torch
 import triton
 from torch import Tensor
 
-from treadle.backends.cuda import experts, matmul, rope
+from treadle.backends.cuda import experts, matmul, recurrent, rope
 from treadle.backends.cuda.attention import attend
-from treadle.backends.cuda.batch import Batch
-from treadle.backends.cuda.norm import rms_norm
+from treadle.backends.cuda.batch import CudaBatch
+from treadle.backends.cuda.norm import gate, rms_norm
 from treadle.backends.cuda.packing import pack
 from treadle.backends.cuda.runner import Forward, Runner, buckets_for
-from treadle.backends.interface import (
-    Backend,
+from treadle.backends.interface import Backend, RowsFunction, Setup
+from treadle.backends.operands import (
+    Angles,
+    Cache,
+    CacheSpec,
     Choices,
-    Formats,
+    Decay,
     Heads,
     LatentHeads,
     Layout,
@@ -23,50 +27,53 @@ from treadle.backends.interface import (
     Norm,
     Projection,
     Routing,
+    RowsSpec,
+    SlotSpec,
+    Table,
 )
-from treadle.step import PAGE_SIZE, Limits, RunStep
+from treadle.backends.step import PAGE_SIZE, RunStep
 from treadle_common.errors import UserError
 
 _PROCESSORS_WITHOUT_A_GPU = 6  # Enough for a small decode to be split.
 
 
-class CudaBackend(Backend):
-    def __init__(self, formats: Formats, limits: Limits, device: torch.device, eager: bool) -> None:
-        super().__init__(formats, limits)
-        _check(device, formats)
-        self._device, self._eager = device, eager
+class CudaBackend(Backend[Tensor, CudaBatch]):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        _check(device := setup.device, self.dtype, self.cache_dtype)
+        self._eager = eager = setup.exe_mode == "eager"
         self._processors = _PROCESSORS_WITHOUT_A_GPU
         self.description = f"{device.type}, cuda backend in Triton's interpreter (for tests, and very slow)"
         if device.type == "cuda":
-            self._device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
-            card = torch.cuda.get_device_properties(self._device)
+            self.device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+            card = torch.cuda.get_device_properties(self.device)
             self._processors = card.multi_processor_count
-            self.description = f"{card.name}, Triton kernels{'' if eager else ' and CUDA graphs'}"
-            self.is_tuned = True
-
-    def vector(self, values: Tensor) -> Tensor:
-        return values.to(self._device, torch.float32, copy=True).contiguous()
-
-    def table(self, embeddings: Tensor) -> Tensor:
-        return embeddings.to(self._device)
+            self.description = f"{card.name}, Triton kernels{'' if eager else ' and CUDA graphs'} (not tuned for speed)"
 
     def matrix(self, layout: Layout, stack: Iterable[Sequence[Projection]]) -> Matrix:
-        return pack(layout, stack, self.formats, self._device)
+        return pack(layout, stack, self.dtype, self.device)
 
-    def cache(self, heads: Heads | LatentHeads) -> Tensor:
-        """`[slots, kv_heads, width]`, with a spare page at the end for the rows that pad a step."""
-        entry = (heads.kv, 2 * heads.dim) if isinstance(heads, Heads) else (1, heads.rank + heads.rotary_dim)
-        return torch.empty((self.limits.pages + 1) * PAGE_SIZE, *entry, dtype=self.formats.cache, device=self._device)
+    def _blocks(self, spec: CacheSpec, count: int) -> tuple[Tensor, ...]:
+        """Pages are one `[places, kv_heads, width]`."""
+        if isinstance(spec, SlotSpec):
+            return (torch.empty(count, *spec.shape, dtype=torch.float32, device=self.device),)
+        width = 2 * spec.dim if isinstance(spec, Heads) else spec.rank + spec.rotary_dim
+        return (torch.empty(count * PAGE_SIZE, spec.kv, width, dtype=self.cache_dtype, device=self.device),)
 
     def prepare(self, forward: Forward) -> RunStep:
-        return Runner(forward, self.limits, self._device, [] if self._eager else buckets_for(self.limits))
+        buckets = [] if self._eager or self.reads_step else buckets_for(self.limits)
+        return Runner(forward, self.limits, self.device, buckets)
 
-    def embed(self, batch: Batch, table: Tensor, scale: float = 1.0) -> Tensor:
+    def token_ids(self, batch: CudaBatch) -> Tensor:
+        return batch.token_ids[:, None]
+
+    def embed(self, batch: CudaBatch, table: Table, scale: float = 1.0) -> Tensor:
+        assert isinstance(table, Tensor)
         rows = self._rows(table.index_select(0, batch.token_ids))
         return rows if scale == 1 else rows.mul_(scale)
 
     def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
-        return rms_norm(x.contiguous(), norm, self._residual(residual), self.formats.dtype)
+        return rms_norm(x.contiguous(), norm, self._residual(residual), self.dtype)
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
         if matrix.layout.exact:
@@ -76,65 +83,80 @@ class CudaBackend(Backend):
     def linear_heads(self, x: Tensor, matrix: Matrix) -> Tensor:
         layout, weight = matrix.layout, matrix.tensors["weight"]
         heads = x.unflatten(1, (layout.count, -1))[..., : layout.inputs].to(weight.dtype)
-        out = x.new_empty(len(x), layout.count, layout.width, dtype=self.formats.dtype)
+        out = x.new_empty(len(x), layout.count, layout.width, dtype=self.dtype)
         return out.copy_(torch.bmm(heads.transpose(0, 1), weight.mT).transpose(0, 1)).flatten(1)
 
-    def route(self, logits: Tensor, routing: Routing, choice_bias: Tensor | None) -> Choices:
+    def route(self, logits: Tensor, routing: Routing, choice_bias: Tensor | None) -> Choices[Tensor]:
         return experts.route(logits.contiguous(), routing, choice_bias)
 
     def experts(
-        self, x: Tensor, choices: Choices, gated: Matrix, down: Matrix, residual: Tensor | None = None
+        self, x: Tensor, choices: Choices[Tensor], gated: Matrix, down: Matrix, residual: Tensor | None = None
     ) -> Tensor:
         return experts.mix(self._rows(x), choices, gated, down, self._residual(residual))
 
-    def rope_angles(self, batch: Batch, frequencies: Tensor, magnitude: float) -> Tensor:
-        return rope.angles_of(batch.positions, frequencies, magnitude)
+    def rope_angles(self, batch: CudaBatch, frequencies: Tensor, magnitude: float) -> Angles[Tensor]:
+        return Angles(rope.angles_of(batch.positions, frequencies, magnitude))
 
-    def attention(
+    def write_cache(
         self,
-        batch: Batch,
+        batch: CudaBatch,
         qkv: Tensor,
-        angles: Tensor,
-        heads: Heads,
-        cache: Tensor,
+        angles: Angles[Tensor],
+        cache: Cache[Heads],
         norms: tuple[Norm, Norm] | None = None,
     ) -> Tensor:
-        queries = rope.turn_and_cache(batch, self._rows(qkv), angles, heads, cache, norms)
-        return attend(batch, queries, cache, heads, self._processors)
+        return rope.turn_and_cache(batch, self._rows(qkv), angles.rows, cache, norms)
 
-    def latent_attention(
+    def write_latent_cache(
         self,
-        batch: Batch,
+        batch: CudaBatch,
         queries: Tensor,
         absorbed: Tensor,
         latents: Tensor,
-        angles: Tensor,
-        heads: LatentHeads,
-        cache: Tensor,
+        angles: Angles[Tensor],
+        cache: Cache[LatentHeads],
         norm: Norm,
     ) -> Tensor:
-        ends = rope.turn_and_cache_latents(batch, self._rows(queries), self._rows(latents), angles, heads, cache, norm)
-        shared = Heads(heads.queries, 1, heads.rank, heads.scale)
-        return attend(batch, self._rows(absorbed), cache, shared, self._processors, ends)
+        ends = rope.turn_and_cache_latents(batch, self._rows(queries), self._rows(latents), angles.rows, cache, norm)
+        return torch.cat([self._rows(absorbed).unflatten(1, (cache.spec.queries, -1)), ends], dim=2).flatten(1)
 
-    def output_rows(self, batch: Batch, x: Tensor) -> Tensor:
+    def attend(
+        self, batch: CudaBatch, queries: Tensor, cache: Cache[Heads | LatentHeads], lse: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        return attend(batch, queries, cache, self._processors, lse)
+
+    def gate(
+        self, x: Tensor, gates: Tensor, activation: Literal["sigmoid", "silu"], norm: Norm | None = None
+    ) -> Tensor:
+        return gate(self._rows(x), self._rows(gates), activation == "silu", norm)
+
+    def convolve(self, batch: CudaBatch, x: Tensor, weight: Tensor, cache: Cache[SlotSpec]) -> Tensor:
+        return recurrent.convolve(batch, self._rows(x), weight, cache)
+
+    def delta_rule(self, batch: CudaBatch, qkv: Tensor, gates: Tensor, decay: Decay, cache: Cache[SlotSpec]) -> Tensor:
+        return recurrent.delta_rule(batch, self._rows(qkv), gates.float().contiguous(), decay, cache)
+
+    def apply(self, function: RowsFunction, inputs: Sequence[Tensor], outputs: Sequence[RowsSpec]) -> Sequence[Tensor]:
+        return function(*inputs)
+
+    def output_rows(self, batch: CudaBatch, x: Tensor) -> Tensor:
         return x if batch.output_rows is None else x.index_select(0, batch.output_rows)
 
     def _rows(self, x: Tensor) -> Tensor:
         """Costs nothing for an operator's own result, but `apply` may return any type and strides."""
-        return x.to(self.formats.dtype).contiguous()
+        return x.to(self.dtype).contiguous()
 
     def _residual(self, x: Tensor | None) -> Tensor | None:
         return None if x is None else self._rows(x)
 
 
-def _check(device: torch.device, formats: Formats) -> None:
+def _check(device: torch.device, *dtypes: torch.dtype) -> None:
     interpreted = triton.knobs.runtime.interpret
     if device.type == "cpu" and not interpreted:
         raise UserError("--backend cuda needs --device cuda; only with TRITON_INTERPRET=1 does it run on the CPU")
     if device.type == "cuda" and interpreted:
         raise UserError("TRITON_INTERPRET=1 keeps the kernels off the GPU; unset it, or use --device cpu")
-    if interpreted and torch.bfloat16 in (formats.dtype, formats.cache):
+    if interpreted and torch.bfloat16 in dtypes:
         raise UserError("Triton's interpreter cannot multiply bfloat16; use --dtype float32 or float16")
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
         name = torch.cuda.get_device_name(device)

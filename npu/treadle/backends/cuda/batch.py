@@ -6,77 +6,67 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.step import Limits, Step, pages_for
+from treadle.backends.reference import TensorBatch
+from treadle.backends.step import Limits, Step
 
 _FIELDS = 5
 
 
-@dataclass(frozen=True)
-class Batch:
-    """`Step` explains the fields that it shares. All tensors are int32."""
+@dataclass
+class CudaBatch(TensorBatch):
+    """All tensors are int32."""
 
-    token_ids: Tensor
-    positions: Tensor
-    table_starts: Tensor
-    page_tables: Tensor
-    output_rows: Tensor | None
-    """None is every row."""
+    tables: list[tuple[Tensor, Tensor]]
+    """Each group's `Step.table`."""
+    bounds: Tensor
+    """`Step.bounds`. In a graph it has a chunk for each row, and the last may be empty."""
     run_bounds: Tensor
     """`[runs + 1]`. A run is consecutive tokens of one sequence, which attend together."""
     longest_run: int
 
 
 class Stage:
-    """One buffer, which one copy fills, and which every batch views."""
+    """One buffer, which one copy fills, and which every batch views. The groups' tables lie end to end."""
 
     def __init__(self, limits: Limits, device: torch.device) -> None:
-        stride = (limits.tokens + 4) // 4 * 4  # Keeps each field 16-byte aligned.
-        self._head = _FIELDS * stride
-        self._spare_page = limits.pages
-        self._host = np.zeros(self._head + limits.sequences * pages_for(limits.context) + 1, np.int32)
-        self._host_fields = self._host[: self._head].reshape(_FIELDS, stride)
+        stride, fields = (limits.tokens + 4) // 4 * 4, _FIELDS + len(limits.blocks)  # Each is 16-byte aligned.
+        self._head, self._padding = fields * stride, limits.padding()
+        self._host = np.zeros(self._head + len(limits.blocks) * limits.table_entries, np.int32)
+        self._host_fields = self._host[: self._head].reshape(fields, stride)
         self._buffer = torch.zeros(len(self._host), dtype=torch.int32, device=device)
-        self._fields = self._buffer[: self._head].view(_FIELDS, stride).unbind()
+        self._fields = self._buffer[: self._head].view(fields, stride).unbind()
+        self._host_fields[_FIELDS - 1] = np.arange(stride)
 
     def load(self, step: Step, rows: int) -> None:
-        """Pads the step to `rows` tokens, each a run of its own. The padding is cached in the spare page."""
-        self._load(step, rows, np.arange(rows + 1))
+        """Pads the step to `rows` tokens."""
+        padded = Step([*step.chunks, *[self._padding] * (rows - len(step.token_ids))])
+        bounds, end = padded.bounds + [rows] * (rows - len(padded.chunks)), self._head
+        for field, values in enumerate((padded.token_ids, padded.positions, step.output_rows, bounds)):
+            self._host_fields[field, : len(values)] = values
+        for group, field in enumerate(self._host_fields[_FIELDS:]):
+            starts, entries = padded.table(group)
+            field[:rows], self._host[end : end + len(entries)] = np.add(starts, end - self._head), entries
+            end += len(entries)
+        # The copy blocks, so the next step cannot overwrite what the device has yet to read.
+        self._buffer[:end].copy_(torch.from_numpy(self._host[:end]))
 
-    def padded(self, rows: int) -> Batch:
-        """What `load` gives, now or later. Nothing in it depends on the step, so a graph may hold it."""
-        return self._batch(rows, None, rows, longest_run=1)
+    def padded(self, rows: int) -> CudaBatch:
+        """What `load` gives, now or later, with each token a run. Nothing in it depends on the step."""
+        _, _, _, bounds, counting = self._fields[:_FIELDS]
+        return self._batch(Step(), rows, None, bounds[: rows + 1], counting[: rows + 1], 1)
 
-    def packed(self, step: Step) -> Batch:
+    def packed(self, step: Step) -> CudaBatch:
         """Loads the step as it is."""
-        bounds = np.flatnonzero(np.diff(step.table_starts, prepend=-1, append=-1))
-        self._load(step, len(step.token_ids), bounds)
-        return self._batch(len(step.token_ids), self.output_rows(step), len(bounds) - 1, int(np.diff(bounds).max()))
+        self.load(step, rows := len(step.token_ids))
+        bounds, longest = self._fields[3][: len(step.bounds)], max(len(chunk.token_ids) for chunk in step.chunks)
+        return self._batch(step, rows, self.output_rows(step), bounds, bounds, longest)
 
     def output_rows(self, step: Step) -> Tensor:
         """Of the step that was loaded last."""
-        return self._fields[3][: len(step.output_rows)]
+        return self._fields[2][: len(step.output_rows)]
 
-    def _load(self, step: Step, rows: int, run_bounds: np.ndarray) -> None:
-        token_ids, positions, table_starts, output_rows, bounds = self._host_fields
-        tokens, spare_table = len(step.token_ids), len(step.page_tables)
-        token_ids[:tokens], token_ids[tokens:rows] = step.token_ids, 0
-        positions[:tokens], positions[tokens:rows] = step.positions, 0
-        table_starts[:tokens], table_starts[tokens:rows] = step.table_starts, spare_table
-        output_rows[: len(step.output_rows)] = step.output_rows
-        bounds[: len(run_bounds)] = run_bounds
-        end = self._head + spare_table
-        self._host[self._head : end], self._host[end] = step.page_tables, self._spare_page
-        # The copy blocks, so the next step cannot overwrite what the device has yet to read.
-        self._buffer[: end + 1].copy_(torch.from_numpy(self._host[: end + 1]))
-
-    def _batch(self, rows: int, output_rows: Tensor | None, runs: int, longest_run: int) -> Batch:
-        token_ids, positions, table_starts, _, bounds = self._fields
-        return Batch(
-            token_ids=token_ids[:rows],
-            positions=positions[:rows],
-            table_starts=table_starts[:rows],
-            page_tables=self._buffer[self._head :],
-            output_rows=output_rows,
-            run_bounds=bounds[: runs + 1],
-            longest_run=longest_run,
-        )
+    def _batch(
+        self, step: Step, rows: int, outputs: Tensor | None, bounds: Tensor, runs: Tensor, longest: int
+    ) -> CudaBatch:
+        tables = [(starts[:rows], self._buffer[self._head :]) for starts in self._fields[_FIELDS:]]
+        return CudaBatch(step, self._fields[0][:rows], self._fields[1][:rows], outputs, tables, bounds, runs, longest)

@@ -6,12 +6,12 @@ import triton.language as tl
 from torch import Tensor
 
 from treadle.backends.cuda.matmul import Groups, multiply_groups
-from treadle.backends.interface import Choices, Matrix, Routing
+from treadle.backends.operands import Choices, Matrix, Routing
 
 _BLOCK = 1024
 
 
-def route(logits: Tensor, routing: Routing, choice_bias: Tensor | None) -> Choices:
+def route(logits: Tensor, routing: Routing, choice_bias: Tensor | None) -> Choices[Tensor]:
     shape, members = (len(logits), routing.chosen), logits.shape[1] // routing.groups
     choices = Choices(logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32))
     _route[(len(logits),)](
@@ -34,7 +34,7 @@ def route(logits: Tensor, routing: Routing, choice_bias: Tensor | None) -> Choic
     return choices
 
 
-def mix(x: Tensor, choices: Choices, gated: Matrix, down: Matrix, residual: Tensor | None) -> Tensor:
+def mix(x: Tensor, choices: Choices[Tensor], gated: Matrix, down: Matrix, residual: Tensor | None) -> Tensor:
     out = x.new_empty(len(x), down.layout.width)
     if not len(x):
         return out

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from treadle.backends.interface import Matrix
-from treadle.quant import int8
+from treadle.backends.operands import Matrix
+from treadle.weights.formats import int8
 
 _GROUP = tl.constexpr(int8.GROUP)
 _FEW_ROWS, _MANY_ROWS = 16, 64

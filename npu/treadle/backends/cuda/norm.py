@@ -1,11 +1,11 @@
-"""RMS norm, with its weight and a residual."""
+"""RMS norm, with its weight and a residual, or with a gate."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from treadle.backends.interface import Norm
+from treadle.backends.operands import Norm
 
 
 def rms_norm(x: Tensor, norm: Norm, residual: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -13,6 +13,36 @@ def rms_norm(x: Tensor, norm: Norm, residual: Tensor | None, dtype: torch.dtype)
     warps = min(max(block // 256, 1), 16)
     _rms_norm[(len(x),)](x, norm.weight, residual, out, norm.eps, WIDTH=x.shape[1], BLOCK=block, num_warps=warps)
     return out
+
+
+def gate(x: Tensor, gates: Tensor, silu: bool, norm: Norm | None) -> Tensor:
+    out, dim = torch.empty_like(x), len(norm.weight) if norm else 1024
+    weight, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
+    grid = (triton.cdiv(x.numel(), dim),)
+    _gate[grid](x, gates, weight, out, eps, x.numel(), SILU=silu, DIM=dim, BLOCK=triton.next_power_of_2(dim))
+    return out
+
+
+@triton.jit(do_not_specialize=["count"])
+def _gate(
+    x: tl.tensor,
+    gates: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    eps: tl.tensor,
+    count: tl.tensor,
+    SILU: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A program takes a head or, with no norm, any stretch of values."""
+    dims = tl.arange(0, BLOCK)
+    places = tl.program_id(0).to(tl.int64) * DIM + dims
+    inside = (dims < DIM) & (places < count)
+    head, own = tl.load(x + places, inside, 0.0).to(tl.float32), tl.load(gates + places, inside, 0.0).to(tl.float32)
+    if weight is not None:
+        head *= tl.rsqrt(tl.sum(head * head, 0) / DIM + eps) * tl.load(weight + dims, inside, 0.0)
+    tl.store(out + places, head * tl.sigmoid(own) * (own if SILU else 1.0), inside)
 
 
 @triton.jit

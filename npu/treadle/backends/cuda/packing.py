@@ -9,16 +9,16 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from treadle.backends.interface import Formats, Layout, Matrix, Projection
-from treadle.quant import int8
+from treadle.backends.operands import Layout, Matrix, Projection
+from treadle.weights.formats import int8
 
 # Quantising takes several float32 copies, and the cache has the rest of the memory.
 _WEIGHTS_AT_ONCE = 1 << 24
 
 
-def pack(layout: Layout, stack: Iterable[Sequence[Projection]], formats: Formats, device: torch.device) -> Matrix:
-    shape, groups = (layout.count, sum(layout.outputs)), -(-layout.inputs // int8.GROUP)
-    is_int8, dtype = formats.int8 and not layout.exact, torch.float32 if layout.exact else formats.dtype
+def pack(layout: Layout, stack: Iterable[Sequence[Projection]], dtype: torch.dtype, device: torch.device) -> Matrix:
+    shape, groups = (layout.count, sum(layout.outputs)), int8.groups_in(layout.inputs)
+    is_int8, dtype = layout.format is not None, torch.float32 if layout.exact else dtype
     if is_int8:
         tensors = {
             "weight": torch.empty(*shape, groups * int8.GROUP, dtype=torch.int8, device=device),
@@ -53,4 +53,4 @@ def _quantized(weight: Tensor | int8.Int8Weight, device: torch.device) -> Iterat
         return
     count = max(_WEIGHTS_AT_ONCE // weight.shape[1], 1)
     for start in range(0, len(weight), count):
-        yield slice(start, start + count), int8.quantize_weights(weight[start : start + count].to(device))
+        yield slice(start, start + count), int8.Int8Weight.quantize(weight[start : start + count].to(device))

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from treadle.backends.cuda.batch import Batch
-from treadle.backends.interface import Heads, LatentHeads, Norm
-from treadle.step import PAGE_SIZE
+from treadle.backends.cuda.batch import CudaBatch
+from treadle.backends.operands import Cache, Heads, LatentHeads, Norm
+from treadle.backends.step import PAGE_SIZE
 
 _PAGE_SIZE = tl.constexpr(PAGE_SIZE)
 _HEADS_AT_ONCE = 16
@@ -23,43 +23,43 @@ def angles_of(positions: Tensor, frequencies: Tensor, magnitude: float) -> Tenso
 
 
 def turn_and_cache(
-    batch: Batch, qkv: Tensor, angles: Tensor, heads: Heads, cache: Tensor, norms: tuple[Norm, Norm] | None
+    batch: CudaBatch, qkv: Tensor, angles: Tensor, cache: Cache[Heads], norms: tuple[Norm, Norm] | None
 ) -> Tensor:
-    """Caches the keys and values, and returns the queries."""
+    heads, (entries,) = cache.spec, cache.tensors
     queries = qkv.new_empty(len(qkv), heads.queries * heads.dim)
     _turn_and_cache[(len(qkv), triton.cdiv(heads.queries + heads.kv, _HEADS_AT_ONCE))](
         qkv,
         angles,
         queries,
-        cache,
+        entries,
         batch.positions,
-        batch.table_starts,
-        batch.page_tables,
+        *batch.tables[cache.group],
         *((norms[0].weight, norms[1].weight, norms[0].eps, norms[1].eps) if norms else (None, None, 0.0, 0.0)),
         QUERIES=heads.queries,
         KV=heads.kv,
-        PAIRS=heads.dim // 2,
-        LARGEST=torch.finfo(cache.dtype).max,
+        DIM=heads.dim,
+        PAIRS=angles.shape[1] // 2,
+        LARGEST=torch.finfo(entries.dtype).max,
         BLOCK_HEADS=_HEADS_AT_ONCE,
-        BLOCK_PAIRS=triton.next_power_of_2(heads.dim // 2),
+        BLOCK_DIM=triton.next_power_of_2(heads.dim),
     )
     return queries
 
 
 def turn_and_cache_latents(
-    batch: Batch, queries: Tensor, latents: Tensor, angles: Tensor, heads: LatentHeads, cache: Tensor, norm: Norm
+    batch: CudaBatch, queries: Tensor, latents: Tensor, angles: Tensor, cache: Cache[LatentHeads], norm: Norm
 ) -> Tensor:
     """Caches the latents, and returns the turned end of each query."""
-    ends = queries.new_empty(len(queries), heads.queries * heads.rotary_dim)
+    heads, (entries,) = cache.spec, cache.tensors
+    ends = queries.new_empty(len(queries), heads.queries, heads.rotary_dim)
     _turn_and_cache_latents[(len(queries), triton.cdiv(heads.queries, _HEADS_AT_ONCE))](
         queries,
         latents,
         angles,
         ends,
-        cache,
+        entries,
         batch.positions,
-        batch.table_starts,
-        batch.page_tables,
+        *batch.tables[cache.group],
         norm.weight,
         norm.eps,
         QUERIES=heads.queries,
@@ -67,7 +67,7 @@ def turn_and_cache_latents(
         RANK=heads.rank,
         PAIRS=heads.rotary_dim // 2,
         INTERLEAVED=heads.interleaved,
-        LARGEST=torch.finfo(cache.dtype).max,
+        LARGEST=torch.finfo(entries.dtype).max,
         BLOCK_HEADS=_HEADS_AT_ONCE,
         BLOCK_RANK=triton.next_power_of_2(heads.rank),
         BLOCK_PAIRS=triton.next_power_of_2(heads.rotary_dim // 2),
@@ -120,43 +120,35 @@ def _turn_and_cache(
     key_eps: tl.tensor,
     QUERIES: tl.constexpr,
     KV: tl.constexpr,
+    DIM: tl.constexpr,
     PAIRS: tl.constexpr,
     LARGEST: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
-    BLOCK_PAIRS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
 ) -> None:
     """A program takes some of one token's heads, counting the queries and then the keys."""
-    DIM: tl.constexpr = 2 * PAIRS
     token = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
-    pairs = tl.arange(0, BLOCK_PAIRS)[None, :]
-    is_pair = pairs < PAIRS
-    inside = (heads < QUERIES + KV) & is_pair
+    dims = tl.arange(0, BLOCK_DIM)[None, :]
+    is_dim, turns = dims < DIM, dims < 2 * PAIRS
+    inside, partners = (heads < QUERIES + KV) & is_dim, (dims + PAIRS) % (2 * PAIRS)
     is_query, is_key = inside & (heads < QUERIES), inside & (heads >= QUERIES)
 
-    source = qkv + (token * (QUERIES + 2 * KV) + heads) * DIM + pairs
-    first = tl.load(source, inside, 0.0).to(tl.float32)
-    second = tl.load(source + PAIRS, inside, 0.0).to(tl.float32)
+    source = qkv + (token * (QUERIES + 2 * KV) + heads) * DIM
+    own = tl.load(source + dims, inside, 0.0).to(tl.float32)
+    other = tl.load(source + partners, inside & turns, 0.0).to(tl.float32)
     if query_gains is not None:
-        mean_square = tl.sum(first * first + second * second, 1)[:, None] / DIM
-        shrink = tl.rsqrt(mean_square + tl.where(heads < QUERIES, query_eps, key_eps))
-        of_query, of_key = query_gains + pairs, key_gains + pairs
-        first *= shrink * tl.where(is_query, tl.load(of_query, is_pair, 0.0), tl.load(of_key, is_pair, 0.0))
-        of_query, of_key = of_query + PAIRS, of_key + PAIRS
-        second *= shrink * tl.where(is_query, tl.load(of_query, is_pair, 0.0), tl.load(of_key, is_pair, 0.0))
-    cos = tl.load(angles + token * DIM + pairs, is_pair, 0.0)
-    sin = tl.load(angles + token * DIM + PAIRS + pairs, is_pair, 0.0)
-    first, second = first * cos - second * sin, second * cos + first * sin
+        shrink = tl.rsqrt(tl.sum(own * own, 1)[:, None] / DIM + tl.where(heads < QUERIES, query_eps, key_eps))
+        own *= shrink * tl.where(is_query, tl.load(query_gains + dims, is_dim), tl.load(key_gains + dims, is_dim))
+        other *= shrink * tl.where(is_query, tl.load(query_gains + partners), tl.load(key_gains + partners))
+    cosines = angles + token * 2 * PAIRS + dims % PAIRS
+    cos, sin = tl.load(cosines, turns, 1.0), tl.load(cosines + PAIRS, turns, 0.0)
+    turned = own * cos + other * tl.where(dims < PAIRS, -sin, sin)
 
-    query = queries + (token * QUERIES + heads) * DIM + pairs
-    tl.store(query, first, is_query)
-    tl.store(query + PAIRS, second, is_query)
-    key = cache + (_slot(token, positions, table_starts, page_tables) * KV + heads - QUERIES) * (2 * DIM) + pairs
-    _store_saturated(key, first, is_key, LARGEST)
-    _store_saturated(key + PAIRS, second, is_key, LARGEST)
-    for half in tl.static_range(2):
-        value = tl.load(source + KV * DIM + half * PAIRS, is_key, 0.0).to(tl.float32)
-        _store_saturated(key + DIM + half * PAIRS, value, is_key, LARGEST)
+    tl.store(queries + (token * QUERIES + heads) * DIM + dims, turned, is_query)
+    key = cache + (_slot(token, positions, table_starts, page_tables) * KV + heads - QUERIES) * (2 * DIM) + dims
+    _store_saturated(key, turned, is_key, LARGEST)
+    _store_saturated(key + DIM, tl.load(source + KV * DIM + dims, is_key, 0.0).to(tl.float32), is_key, LARGEST)
 
 
 @triton.jit

@@ -11,11 +11,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from treadle.backends.cuda.batch import Batch, Stage
+from treadle.backends.cuda.batch import CudaBatch, Stage
 from treadle.backends.cuda.sampling import Sampler
-from treadle.step import Limits, Logits, Step, Tokens
+from treadle.backends.step import Limits, Result, Step
 
-Forward = Callable[[Batch], Tensor]
+Forward = Callable[[CudaBatch], Tensor]
 Replay = Callable[[], Tensor]
 
 _BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
@@ -44,11 +44,14 @@ class Runner:
                 self._replays[rows] = record(functools.partial(forward, self._stage.padded(rows)))
 
     @torch.inference_mode()
-    def __call__(self, step: Step) -> Logits | Tokens:
+    def __call__(self, step: Step) -> Result:
+        draws = {place: draw for place, draw in enumerate(step.draws) if draw}
         with self._on_device():
-            sampler = Sampler(step.draws, self._device) if step.draws else None
-            logits = self._logits(step)
-            return (sampler(logits) if sampler else logits.float()).cpu().numpy()
+            sampler, logits = Sampler([*draws.values()], self._device), self._logits(step)
+            drawn, kept = logits, logits[:0]
+            if len(draws) < len(logits):
+                drawn, kept = logits[[*draws]], logits[[row for row in range(len(logits)) if row not in draws]]
+            return Result(kept.float().cpu().numpy(), dict(zip(draws, sampler(drawn).tolist(), strict=True)))
 
     def _logits(self, step: Step) -> Tensor:
         tokens = len(step.token_ids)

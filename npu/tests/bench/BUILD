@@ -1,0 +1,9 @@
+load("//tools/bazel:pytest.bzl", "pytest_test")
+
+pytest_test(
+    name = "load_test",
+    timeout = "long",
+    srcs = ["test_load.py"],
+    data = ["conftest.py"],
+    deps = ["//npu/tests/server:served"],
+)

@@ -1,0 +1,1 @@
+from npu.tests.server.conftest import folder, server  # noqa: F401

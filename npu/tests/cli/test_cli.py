@@ -1,0 +1,177 @@
+import dataclasses
+import inspect
+import json
+import math
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from npu.tests import real_model, tiny
+from treadle import LLM, Sampling, UserError
+from treadle.cli import bench, evaluate, generate
+from treadle.config.options import Options
+
+SHORT = Sampling(max_new_tokens=9)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tiny.write_model(tmp_path_factory.mktemp("model"), max_position_embeddings=100_000)
+
+
+def start(*argv, program=("-m", "treadle.cli.main")):
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    return subprocess.Popen([sys.executable, *program, *map(str, argv)], env=environment, **pipes)
+
+
+def treadle(*argv, stdin="", **options):
+    process = start(*argv, **options)
+    out, err = process.communicate(stdin.encode())
+    return process.returncode, out.decode(), err.decode()
+
+
+def test_the_readmes_command():
+    question = "What is the capital of France?"
+    code, out, err = treadle("generate", "--model", real_model.folder(), "--chat", "--prompt", question)
+    assert (code, out) == (0, "The capital of France is Paris.\n")
+    assert " kernels" in err
+    assert "int8 weights" in err
+
+
+PEAK_MEMORY = """
+import sys, torch
+peak = lambda: int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024
+before = peak()
+from treadle import LLM, Sampling
+LLM(sys.argv[1]).generate([list(range(100, 612))], Sampling(max_new_tokens=4))
+print(peak() - before, "transformers" in sys.modules)
+"""
+
+
+def test_peak_memory():
+    _, out, _ = treadle(real_model.folder(), program=("-c", PEAK_MEMORY))
+    growth, imported_transformers = out.split()
+    assert int(growth) < 1.25 * 135e6 + 12e6 + 200e6
+    assert imported_transformers == "False"
+
+
+def test_json_lines_come_in_the_prompts_order(folder, tmp_path, capsys):
+    (tmp_path / "prompts").write_bytes("\ufeffsecond é\r\n\r\n  \r\nthird".encode())
+    flags = [f"--model={folder}", "--prompt", "first " * 30, "--prompt_file", str(tmp_path / "prompts")]
+    generate.run([*flags, "--max-new-tokens=9", "--json"])
+    expected = LLM(folder).generate(["first " * 30, "second é", "third"], SHORT)
+    assert [json.loads(line) for line in capsys.readouterr().out.splitlines()] == list(
+        map(dataclasses.asdict, expected)
+    )
+    generate.run([*flags, "--max-new-tokens=9"])
+    assert capsys.readouterr().out == "".join(output.text + "\n" for output in expected)
+
+
+def test_the_sampling_flags_are_samplings_fields(folder, capsys):
+    flags = ["--min-p=0.1", "--temperature=1", "--seed=3", "--repetition-penalty=1.5", '--logit-bias={"70": 2}']
+    flags += ["--regex=[a-z]{5}", "--stop-token-ids=9", "--stop-token-ids=10", "--logprobs=2", "--presence-penalty=1"]
+    generate.run([f"--model={folder}", "--prompt=a", "--json", *flags])
+    fields = {"min_p": 0.1, "temperature": 1, "seed": 3, "repetition_penalty": 1.5, "logit_bias": {70: 2}}
+    fields |= {"regex": "[a-z]{5}", "stop_token_ids": [9, 10], "logprobs": 2, "presence_penalty": 1}
+    (expected,) = LLM(folder).generate("a", Sampling(**fields))
+    assert capsys.readouterr().out == json.dumps(dataclasses.asdict(expected)) + "\n"
+    generate.run([f"--model={folder}", "--prompt=a", '--json-schema={"enum": [[1, 2]]}'])
+    assert capsys.readouterr().out == "[1, 2]\n"
+
+
+def test_chat_remembers_until_cleared(folder):
+    llm, hello = LLM(folder), {"role": "user", "content": "hello"}
+    first = llm.generate([llm.chat_prompt([hello])], SHORT)[0].text
+    second = llm.generate([llm.chat_prompt([hello, {"role": "assistant", "content": first}, hello])], SHORT)[0].text
+    stdin = "\ufeffhello\r\n\nhello\n/clear\nhello\n/exit\nhello\n"
+    code, out, _ = treadle("chat", "--model", folder, "--max-new-tokens=9", stdin=stdin)
+    assert (code, out) == (0, f"{first}\n{second}\n{first}\n")
+
+
+def test_eval(folder, tmp_path, capsys):
+    text = "The quick brown fox jumps over the lazy dog, twice."
+    (tmp_path / "text").write_text(text)
+    flags = [f"--model={folder}", f"--text-file={tmp_path}/text", "--window=20", "--windows=2", "--json"]
+    evaluate.run(flags)
+    report = json.loads(capsys.readouterr().out)
+    ours, exact = LLM(folder), LLM(folder, quant="none", dtype="float32", backend="reference")
+    windows = torch.tensor(ours.encode(text)[:40]).view(2, 20)
+    p, q = (torch.cat([llm.logits(window.tolist())[10:19] for window in windows]) for llm in (exact, ours))
+    categorical = torch.distributions.Categorical
+    divergence = torch.distributions.kl_divergence(categorical(logits=p.double()), categorical(logits=q.double()))
+    assert report["tokens"] == 18
+    assert report["kl_divergence"] == pytest.approx(divergence.mean().item(), rel=0.01)
+    assert math.log(report["perplexity"]) == pytest.approx(
+        torch.nn.functional.cross_entropy(q, windows[:, 11:].flatten())
+    )
+    assert report["top1_agreement"] == pytest.approx((p.argmax(-1) == q.argmax(-1)).float().mean())
+    with pytest.raises(UserError, match="less than a window of 512"):
+        evaluate.run(flags[:2])
+
+
+def test_bench_takes_the_peers_best_setting(folder, tmp_path, capsys):
+    peer = tmp_path / "bin/llama-bench"
+    peer.parent.mkdir()
+    peer.write_text(f'#!/bin/sh\necho "$@" >> "{tmp_path}/calls"\necho \'[{{"avg_ts": 50}}, {{"avg_ts": 40}}]\'\n')
+    peer.chmod(0o755)
+    flags = [f"--model={folder}", f"--peer={tmp_path}", "--threads=1", "--rounds=2", "--prompt-tokens=9", "--json"]
+    with pytest.raises(UserError, match="--peer-model"):
+        bench.run(flags)
+    (tmp_path / f"{folder.name}-Q8_0.gguf").touch()
+    bench.run(flags)
+    report = json.loads(capsys.readouterr().out)
+    assert report["prefill"]["ratio"] == report["prefill"]["treadle"] / 50
+    calls = (tmp_path / "calls").read_text()
+    assert (calls.count("-t 1 -p 9 -n 0 "), calls.count("-t 1 -p 0 -n 128 ")) == (2, 2)
+
+
+def test_bench_refuses_a_batch_that_the_cache_cannot_hold_at_once(folder, capsys):
+    flags = [f"--model={folder}", "--only=decode", "--rounds=1", "--batch-size=8", "--context=40", "--new-tokens=8"]
+    with pytest.raises(UserError, match=r"--kv-cache-bytes to \d+") as refusal:
+        bench.run([*flags, "--kv-cache-bytes=50000"])
+    enough = next(word for word in str(refusal.value).split() if word.isdigit())
+    bench.run([*flags, f"--kv-cache-bytes={enough}", "--json"])
+    assert json.loads(capsys.readouterr().out)["decode"]["batch_size"] == 8
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        (["frobnicate"], "unknown command 'frobnicate'"),
+        (["generate", "--prompt=a"], "--model is required"),
+        (["generate", "--model=m"], "there is no prompt"),
+        (["generate", "--model=m", "--prompt="], "--prompt is empty"),
+        (["generate", "--model=m", "--prompt", "two", "words"], "unexpected argument 'words'"),
+        (["generate", "--model=m", "--prompt=a", "--json-schema=[]"], "--json-schema must be a JSON object"),
+        (["generate", "--model=m", "--prompt=a", "--logprobs=1"], "--logprobs needs --json"),
+        (["generate", "--model=/no/such/model", "--prompt=a"], "there is no folder '/no/such/model'"),
+    ],
+)
+def test_a_mistake_is_one_line(argv, message):
+    code, out, err = treadle(*argv)
+    assert (code, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+
+
+@pytest.mark.parametrize("words", [("eval", "--help"), ("help", "eval")])
+def test_help_is_for_one_command(words):
+    code, out, _ = treadle(*words)
+    assert (code, "--text-file" in out, "--temperature" in out) == (0, True, False)
+
+
+@pytest.mark.parametrize("expected", [130, 141], ids=["ctrl-c", "closed pipe"])
+def test_an_interruption_ends_cleanly(folder, expected):
+    with start("generate", "--model", folder, "--prompt=a", "--ignore-eos", "--max-new-tokens=99999") as process:
+        process.stdout.read(1)
+        process.send_signal(signal.SIGINT) if expected == 130 else process.stdout.close()
+        assert (process.stderr.read().count(b"\n"), process.wait()) == (1, expected)
+
+
+def test_llms_keywords_mirror_the_flags():
+    keywords = {name: parameter.default for name, parameter in inspect.signature(LLM).parameters.items()}
+    assert keywords == dataclasses.asdict(Options())

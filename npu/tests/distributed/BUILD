@@ -1,0 +1,16 @@
+load("//tools/bazel:pytest.bzl", "pytest_test")
+
+pytest_test(
+    name = "plans_test",
+    timeout = "long",
+    srcs = ["test_plans.py"],
+    data = [
+        "rank_program.py",
+        "//npu/tests:released_formats",
+    ],
+    tags = ["exclusive"],
+    deps = [
+        "//launcher:treadle_launcher",
+        "//npu/tests:tiny",
+    ],
+)

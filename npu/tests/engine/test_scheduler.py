@@ -1,0 +1,218 @@
+"""The engine over a stand-in model whose "logits" are a checksum of the context that its tables lead to."""
+
+import contextlib
+import random
+import sys
+
+import numpy as np
+import pytest
+
+from treadle.backends.step import NO_SLOT, PAGE_SIZE, Limits, Paged, Recurrent, Result, Step
+from treadle.engine.drafting.drafter import Drafter
+from treadle.engine.engine import Engine
+from treadle.engine.request import Request
+from treadle_common.errors import TreadleError
+
+
+def checksum(token_ids):
+    return hash(tuple(token_ids)) % 9973
+
+
+class Model:
+    """Every kind of state holds the whole context, so a block that is stale, shared or missing shows at once."""
+
+    def __init__(self, limits):
+        self.limits, self.held, self.steps = limits, {}, []
+
+    def __call__(self, step):
+        assert len(step.token_ids) <= self.limits.tokens
+        assert len(step.chunks) <= self.limits.sequences
+        self.steps.append(step)
+        rows = []
+        for chunk in step.chunks:
+            first, *others = (
+                (self.paged if isinstance(state, Paged) else self.recurrent)(state, table, chunk)
+                for state, table in zip(self.limits.blocks, chunk.tables, strict=True)
+            )
+            assert all(other == first for other in others)
+            rows += [[checksum(context)] for context in first[len(first) - len(chunk.draws) :]]
+        return rows
+
+    def paged(self, state, table, chunk):
+        def place(position):
+            assert 0 <= table[position // PAGE_SIZE] < self.limits.blocks[state]
+            return state, table[position // PAGE_SIZE], position % PAGE_SIZE
+
+        positions = range(chunk.start, chunk.start + len(chunk.token_ids))
+        for position, token_id in zip(positions, chunk.token_ids, strict=True):
+            self.held[place(position)] = (*(self.held[place(position - 1)] if position else ()), token_id)
+        first = max(chunk.start + 1 - state.window, 0) if state.window else 0
+        context = self.held[place(positions[-1])]
+        assert all(self.held[place(p)] == context[: p + 1] for p in range(first, len(context), 5))
+        return [self.held[place(position)] for position in positions]
+
+    def recurrent(self, state, table, chunk):
+        assert all(NO_SLOT <= slot < self.limits.blocks[state] for slot in table)
+        context, contexts = () if table[0] == NO_SLOT else self.held[state, table[0]], []
+        assert len(context) == chunk.start
+        for token_id, target in zip(chunk.token_ids, table[1:], strict=True):
+            self.held[state, target] = context = (*context, token_id)
+            contexts.append(context)
+        return contexts
+
+
+class Continuation(Request):
+    def __init__(self, prompt, new_tokens):
+        super().__init__(prompt, wanted=len(prompt) - 1)
+        self.prompt, self.new_tokens, self.answer = list(prompt), new_tokens, []
+
+    def receive(self, logits):
+        self.answer += logits.tolist()
+        if len(self.answer) < self.new_tokens:
+            self.token_ids.append(self.answer[-1])
+
+    def is_right(self):
+        return all(token == checksum(self.prompt + self.answer[:i]) for i, token in enumerate(self.answer))
+
+
+class Scoring(Request):
+    """Wants every position's logits, and may fail on them."""
+
+    def __init__(self, prompt, fails):
+        super().__init__(prompt, wanted=0)
+        self.new_tokens, self.answer, self.fails = 0 if fails else len(prompt), [], fails
+
+    def receive(self, logits):
+        if self.fails:
+            raise TreadleError("not finite")
+        self.answer += logits.tolist()
+
+    def is_right(self):
+        return all(token == checksum(self.token_ids[: i + 1]) for i, token in enumerate(self.answer))
+
+
+class Guesser(Drafter):
+    """Right three times in four."""
+
+    def draft(self, batch):
+        for request, _, room, _ in batch:
+            for _ in range(room):
+                right = checksum(request.token_ids + request.drafts)
+                request.drafts.append(right + (right % 4 == 0))
+
+
+def start(*requests, replicas=1, next_n=0, pages=64, blocks=None, **limits):
+    limits = Limits(**{"tokens": 64, "sequences": 8, "context": 128, "blocks": blocks or {Paged(): pages}} | limits)
+    model, *_ = models = [Model(limits) for _ in range(replicas)]
+
+    def run(step):
+        parts = (Step([chunk for chunk in step.chunks if chunk.replica == index]) for index in range(replicas))
+        return Result(np.array([row for each, part in zip(models, parts, strict=True) for row in each(part)]))
+
+    engine = Engine(run, limits, replicas, Guesser(next_n) if next_n else None, message_ends={2})
+    engine.add(requests)
+    return engine, model
+
+
+def finish(engine):
+    for _ in range(20_000):
+        if not engine.step():
+            return
+    pytest.fail("the engine makes no progress")
+
+
+@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("states", [[Paged()], [Paged(20)], [Paged(), Paged(2), Recurrent()], [Recurrent()]], ids=str)
+def test_any_mix_of_arrivals_and_cancellations(seed, states):
+    rng = random.Random(seed)
+    choices = {
+        "tokens": [1, 7, 16, 50],
+        "sequences": [1, 3, 9],
+        "replicas": [1, 3],
+        "next_n": [0, 5],
+    }
+    chosen = {name: rng.choice(values) for name, values in choices.items()}
+    blocks = {state: state.blocks_for(128, chosen["tokens"]) + rng.choice([0, 3, 22]) for state in states}
+    engine, _ = start(blocks=blocks, **chosen)
+    stems = [rng.choices(range(3), k=80) for _ in range(2)]
+    requests, cancelled = [], set()
+    for _ in range(30):
+        prompt = rng.choice(stems)[: rng.randint(1, 80)] + rng.choices(range(3), k=rng.choice([0, 0, 8]))
+        is_scoring = rng.random() < 0.2
+        requests.append(Scoring(prompt, rng.random() < 0.3) if is_scoring else Continuation(prompt, rng.randint(1, 40)))
+        engine.add(requests[-1:])
+        for _ in range(rng.randint(0, 12)):
+            engine.step()
+        if rng.random() < 0.2:
+            cancelled.add(victim := rng.choice(requests[-4:]))
+            engine.cancel([victim])
+    finish(engine)
+    assert all(request.is_right() for request in requests)
+    assert all(len(request.answer) == request.new_tokens for request in requests if request not in cancelled)
+    assert engine.load().free_blocks == engine.load().blocks
+
+
+def step_with(engine, line, action):
+    """Calls `action` before the given line of the engine's own code, as Ctrl-C or the garbage collector might."""
+    lines = iter(range(line + 1))
+
+    def trace(frame, event, argument):
+        if event == "line" and next(lines, None) == line:
+            action()
+        return trace if "/treadle/engine/" in frame.f_code.co_filename else None
+
+    sys.settrace(trace)
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            engine.step()
+    finally:
+        sys.settrace(None)
+
+
+def ctrl_c():
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("interrupt", [False, True], ids=["cancel", "ctrl-c"])
+def test_a_step_may_be_struck_at_any_line(interrupt):
+    for line in range(700):
+        victim, *others = requests = [Continuation([seed] * 16, 4) for seed in range(3)]
+        engine, _ = start(*requests)
+        step_with(engine, line, ctrl_c if interrupt else lambda e=engine, v=victim: e.cancel([v]))
+        finish(engine)
+        assert sum(request.error is not None for request in requests) <= interrupt
+        assert all(request.error or (request.is_right() and len(request.answer) == 4) for request in others)
+        assert engine.load().free_blocks == engine.load().blocks
+
+
+def test_a_long_prompt_goes_in_chunks_behind_the_decodes():
+    decoding = Continuation([1], 10)
+    engine, model = start(decoding, Continuation(range(100), 1), tokens=32)
+    for steps in range(1, 5):
+        engine.step()
+        assert len(decoding.answer) == steps
+    assert [len(step.token_ids) for step in model.steps] == [32, 32, 32, 8]
+
+
+def test_a_finished_requests_pages_serve_the_next():
+    engine, model = start(Continuation(range(40), 1))
+    finish(engine)
+    engine.add([Continuation([*range(35), 0], 1)])
+    finish(engine)
+    assert model.steps[-1].positions == [32, 33, 34, 35]
+
+
+def test_the_youngest_is_preempted_and_resumes():
+    old, young = Continuation([1] * 30, 90), Continuation([2] * 30, 90)
+    engine, _ = start(old, young, pages=8)
+    while not old.done:
+        engine.step()
+    assert engine.load().preemptions == 1
+    finish(engine)
+    assert (len(young.answer), young.is_right()) == (90, True)
+
+
+def test_memory_is_touched_only_as_the_cache_fills():
+    engine, model = start(*(Continuation([seed], 10) for seed in range(20)), sequences=2)
+    finish(engine)
+    assert {page for step in model.steps for page in step.table(0)[1]} == {0, 1}

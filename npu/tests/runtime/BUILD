@@ -1,0 +1,62 @@
+load("//tools/bazel:pytest.bzl", "pytest_test")
+
+pytest_test(
+    name = "llm_test",
+    timeout = "long",
+    srcs = [
+        "test_llm.py",
+        "test_sampling.py",
+        "test_timing.py",
+    ],
+    deps = ["//npu/tests:tiny"],
+)
+
+pytest_test(
+    name = "invariance_test",
+    timeout = "long",
+    srcs = [
+        "test_invariance.py",
+        "test_reuse.py",
+    ],
+    deps = ["//npu/tests:tiny"],
+)
+
+pytest_test(
+    name = "drafting_test",
+    timeout = "long",
+    srcs = ["test_drafting.py"],
+    deps = ["//npu/tests:tiny"],
+)
+
+pytest_test(
+    name = "export_test",
+    timeout = "long",
+    srcs = ["test_export.py"],
+    data = ["//npu/tests:released_formats"],
+    deps = [
+        "//npu:cli",
+        "//npu/tests:tiny",
+    ],
+)
+
+pytest_test(
+    name = "gptq_test",
+    timeout = "long",
+    srcs = ["test_gptq.py"],
+    deps = ["//npu/treadle/runtime"],
+)
+
+pytest_test(
+    name = "int4_test",
+    timeout = "long",
+    srcs = ["test_int4.py"],
+    data = ["//npu/tests:released_formats"],
+    slow = True,
+    tags = ["exclusive"],
+    deps = [
+        "//launcher:treadle_launcher",
+        "//npu:cli",
+        "//npu/tests:real_model",
+        "//npu/tests:tiny",
+    ],
+)

@@ -1,1 +1,0 @@
-"""Files to tensors: finding a model, and reading its settings and weights."""

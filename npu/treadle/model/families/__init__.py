@@ -1,0 +1,44 @@
+"""Which family reads which checkpoint."""
+
+from collections.abc import Callable
+
+from treadle.config.json_file import Config
+from treadle.model.families import deepseek, gemma, granite, grok, llama, mistral, qwen, qwen3_5
+from treadle.model.spec import Spec
+from treadle_common.errors import UserError
+
+# By config.json's model_type: the class that it names under `architectures`, and the family.
+_FAMILIES: dict[str, tuple[str, Callable[[Config], Spec]]] = {
+    "llama": ("LlamaForCausalLM", llama.llama),
+    "mistral": ("MistralForCausalLM", mistral.mistral),
+    "mixtral": ("MixtralForCausalLM", mistral.mixtral),
+    "qwen2": ("Qwen2ForCausalLM", qwen.qwen2),
+    "qwen3": ("Qwen3ForCausalLM", qwen.qwen3),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", qwen.qwen3_moe),
+    "granitemoe": ("GraniteMoeForCausalLM", granite.granite_moe),
+    "deepseek_v3": ("DeepseekV3ForCausalLM", deepseek.deepseek_v3),
+    "grok-1": ("Grok1ModelForCausalLM", grok.grok_1),
+    "gemma3_text": ("Gemma3ForCausalLM", gemma.gemma3),
+    "gemma3": ("Gemma3ForConditionalGeneration", gemma.gemma3),
+    "qwen3_5_text": ("Qwen3_5ForCausalLM", qwen3_5.qwen3_5),
+    "qwen3_5": ("Qwen3_5ForConditionalGeneration", qwen3_5.qwen3_5),
+}
+
+
+def _text_model(config: Config) -> Config:
+    """Of a multimodal model, which may say at either level that its head is tied."""
+    if "text_config" not in config:
+        return config
+    text = config.section("text_config")
+    return text.with_values(tie_word_embeddings=True) if config.switch("tie_word_embeddings", False) else text
+
+
+def read_spec(config: Config) -> Spec:
+    model_type, named = config.text("model_type", ""), config.items("architectures", str)
+    for known_type, (architecture, family) in _FAMILIES.items():
+        if (architecture in named or (model_type and not named)) and model_type.lower() in (known_type, ""):
+            return family(_text_model(config))
+    raise UserError(
+        f"{config.where}: unknown architecture {', '.join(named)} (model_type {model_type!r}); "
+        f"Treadle runs {', '.join(_FAMILIES)}"
+    )

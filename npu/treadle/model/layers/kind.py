@@ -1,0 +1,100 @@
+"""What every kind of layer declares, and what it is given to slice and to build itself."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from treadle.backends.interface import Branch
+from treadle.backends.operands import Angles, Batch, CacheSpec, Rows
+from treadle.config.plan import Plan
+from treadle.distributed.group import Group
+from treadle.distributed.plan import share
+from treadle.distributed.tensor_parallel import TensorParallel
+from treadle.model.loading import Loader
+from treadle.model.parameters import MatrixSpec, Parameter, times
+from treadle.model.rope import Rope
+from treadle_common.errors import UserError
+
+Mix = Callable[[Batch, Rows, Sequence[Angles[Rows]]], Rows]
+"""From normed rows, and the angles of each RoPE, to the heads' outputs."""
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Which slice to take."""
+
+    plan: Plan
+    rank: int
+    block: int = 1
+    """Inputs are cut only at its multiples, since a quantised format's share a scale."""
+
+    def heads(self, total: int, what: str = "heads") -> slice:
+        if total % (size := self.plan.attn_tp_size):
+            fitting = ", ".join(str(each) for each in range(1, total + 1) if not total % each)
+            raise UserError(f"attn_tp_size {size} does not divide the model's {total} {what}; use {fitting}")
+        return share(total, size, self.rank)
+
+    def output(self, matrix: MatrixSpec, total: int) -> MatrixSpec:
+        """The columns that meet this rank's share of `total` heads."""
+        own = self.heads(total)
+        return matrix.columns(times(own, matrix.inputs // total), self.block, has_bias=not own.start)
+
+
+class Builder:
+    def __init__(self, load: Loader, width: int, plan: Plan, groups: Mapping[int, Group], dtype: torch.dtype) -> None:
+        """`groups` has this rank's group of each size above 1. Rows between layers have `width` and `dtype`."""
+        self.load, self.backend, self.width, self.plan, self.groups = load, load.backend, width, plan, groups
+        self.ropes: dict[Rope, int] = {}
+        self._dtype = dtype
+
+    def rope(self, rope: Rope) -> int:
+        """Its place among a step's angles, which layers with equal RoPEs share."""
+        return self.ropes.setdefault(rope, len(self.ropes))
+
+    def parallel(self, size: int) -> TensorParallel:
+        return TensorParallel(self.groups.get(size), self.plan, self.backend, self.width, self._dtype)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Declared(abc.ABC):
+    """A part of a model. Loading, conversion, memory planning and ranks all work from these declarations."""
+
+    def weights(self) -> Iterator[Parameter]:
+        """Those among its fields, and theirs."""
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            for each in value if isinstance(value, tuple | list) else [value]:
+                yield from each.weights() if isinstance(each, Declared) else [each] * isinstance(each, Parameter)
+
+    @abc.abstractmethod
+    def shard(self, shard: Shard) -> Self: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mixer(Declared):
+    """Lets a token see those before it. It is sharded only if `attn_tp_size` is above 1."""
+
+    output: MatrixSpec
+    """The layer applies it, since the last needs it for few of its rows."""
+
+    @abc.abstractmethod
+    def state(self) -> Sequence[CacheSpec]: ...
+
+    @abc.abstractmethod
+    def build(self, builder: Builder) -> Mix: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeedForward(Declared):
+    """Works on each token alone."""
+
+    @abc.abstractmethod
+    def build(self, builder: Builder) -> Branch[Rows]: ...
+
+    def expert_weights(self) -> Sequence[tuple[MatrixSpec, float]]:
+        """The matrices that are experts', each with the share of it that one token reads."""
+        return ()

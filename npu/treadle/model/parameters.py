@@ -1,0 +1,123 @@
+"""A model's weights, by the checkpoint's names, and a rank's slices of them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+from treadle.backends.operands import Gate, Layout
+from treadle.weights.formats import Format, Scheme
+
+
+@dataclass(frozen=True)
+class Linear:
+    """The tensors `<name>.weight`, which is `[..., outputs, inputs]`, and perhaps `<name>.bias`."""
+
+    name: str
+    shape: tuple[int, ...]
+    bias: bool = False
+
+    @property
+    def linear(self) -> "Linear":
+        return self
+
+    def part(self, rows: slice) -> "Part":
+        return Part(self, rows)
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some of a `Linear`: one of the projections that it holds, or a rank's slice."""
+
+    linear: Linear
+    rows: slice
+    expert: int | None = None
+    transposed: bool = False
+    columns: slice | None = None
+    has_bias: bool = True
+    """If not, a bias that the `Linear` has counts as zeros."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        columns = self.columns or slice(0, self.linear.shape[-1])
+        shape = (self.rows.stop - self.rows.start, columns.stop - columns.start)
+        return shape[::-1] if self.transposed else shape
+
+    def part(self, rows: slice) -> "Part":
+        return replace(self, rows=slice(self.rows.start + rows.start, self.rows.start + rows.stop))
+
+
+@dataclass(frozen=True)
+class MatrixSpec:
+    stack: Sequence[Sequence[Linear | Part]]
+    """For each matrix, its projections. `Layout` explains these and the next two."""
+    gate: Gate | None = None
+    scale: float = 1.0
+    role: Literal["layers", "head", "embedding", "exact"] = "layers"
+    """Which of a `Scheme`'s formats it takes. An exact one takes none."""
+    padding: tuple[int, int] = (0, 0)
+    """How many zeros go before and after its input."""
+
+    @property
+    def first(self) -> Linear | Part:
+        return self.stack[0][0]
+
+    @property
+    def inputs(self) -> int:
+        return self.first.shape[1]
+
+    @property
+    def size(self) -> int:
+        """How many weights it has."""
+        return len(self.stack) * sum(math.prod(part.shape) for part in self.stack[0])
+
+    def format(self, scheme: Scheme) -> Format | None:
+        return None if self.role == "exact" else getattr(scheme, self.role)
+
+    def layout(self, scheme: Scheme) -> Layout:
+        return Layout(
+            inputs=self.inputs,
+            outputs=tuple(part.shape[0] for part in self.stack[0]),
+            count=len(self.stack),
+            gate=self.gate,
+            scale=self.scale,
+            exact=self.role == "exact",
+            format=self.format(scheme),
+        )
+
+    def rows(self, rows: slice) -> Self:
+        """Of each projection."""
+        return replace(self, stack=[[whole.part(rows) for whole in parts] for parts in self.stack])
+
+    def columns(self, own: slice, block: int, has_bias: bool) -> Self:
+        """The ranks' products are added, so only one has the bias. A block that two share meets zeros in each."""
+        held = slice(own.start - own.start % block, min(own.stop + -own.stop % block, self.inputs))
+        stack = [
+            [replace(whole.part(slice(0, whole.shape[0])), columns=held, has_bias=has_bias) for whole in parts]
+            for parts in self.stack
+        ]
+        return replace(self, stack=stack, padding=(own.start - held.start, held.stop - own.stop))
+
+
+@dataclass(frozen=True)
+class VectorSpec:
+    """A small tensor, which stays in float32."""
+
+    name: str
+    shape: tuple[int, ...]
+    spans: Sequence[slice] = ()
+    """Of its first dimension, those that a rank holds. None is all."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class NormSpec(VectorSpec):
+    eps: float
+    offset: float = 0.0
+    """Added to the stored weight."""
+
+
+Parameter = MatrixSpec | VectorSpec
+
+
+def times(span: slice, factor: int, offset: int = 0) -> slice:
+    return slice(offset + span.start * factor, offset + span.stop * factor)

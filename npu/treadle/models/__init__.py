@@ -1,1 +1,0 @@
-"""One decoder, and the families that map their checkpoints onto it."""

@@ -1,1 +1,0 @@
-"""Several ranks as one model: who holds which slice, and what they exchange."""

@@ -1,0 +1,1 @@
+"""`LLM`: loads a model, owns the one loop that steps its engine, converts and builds."""

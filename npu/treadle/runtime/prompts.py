@@ -1,0 +1,88 @@
+"""From what a user gives, which is text, token ids or a conversation, to token ids that the model can run."""
+
+import functools
+import logging
+import operator
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from treadle.runtime.source import Source
+from treadle.text.tokenizer import eos_ids
+from treadle_common.errors import UserError
+
+if TYPE_CHECKING:
+    from treadle.engine.sampling.grammar import Grammars
+    from treadle.text.chat_template import ChatTemplate
+
+Prompt = str | Sequence[int]
+
+
+class Prompts:
+    def __init__(self, source: Source, context: int) -> None:
+        self.tokenizer = source.tokenizer()
+        self.eos_ids = eos_ids(source.folder, self.tokenizer)
+        self.context, self.vocabulary = context, source.spec.vocabulary
+        self._source = source
+
+    def token_ids(self, prompt: Prompt, name: str, room: int) -> list[int]:
+        """Refuses, by `name`, a prompt that leaves less than `room` tokens of the context."""
+        if isinstance(prompt, str):
+            token_ids = self.encode(prompt, name) if prompt else []
+        else:
+            try:
+                token_ids = [operator.index(token_id) for token_id in prompt]
+            except TypeError as error:
+                raise UserError(f"{name} must be text or a list of token ids: {error}") from error
+        if not token_ids:
+            raise UserError(f"{name} is empty")
+        if len(token_ids) + room > self.context:
+            raise UserError(
+                f"{name} has {len(token_ids)} tokens, and the context holds {self.context}"
+                f"{', the answer included' if room else ''}; shorten it"
+            )
+        self.check_ids(token_ids, name)
+        return token_ids
+
+    def cut(self, prompt: Prompt, cap: int | None, keep_end: bool = False) -> Prompt:
+        """A recipe's limit on a prompt. With `keep_end` the middle goes, so that a chat still asks for an answer."""
+        if not cap or not isinstance(prompt, Sequence) or not prompt:
+            return prompt
+        if isinstance(prompt, str):
+            prompt = self.tokenizer.encode(prompt[: (cap + 2) * self._longest_token])
+        if len(prompt) <= cap:
+            return prompt
+        logging.getLogger("treadle").warning("a prompt is cut to %d tokens, the recipe's input_truncated_len", cap)
+        tail = cap // 2 * keep_end
+        return [*prompt[: cap - tail], *prompt[len(prompt) - tail :]]
+
+    def check_ids(self, token_ids: Sequence[int], name: str) -> None:
+        if outside := [token_id for token_id in token_ids if not 0 <= token_id < self.vocabulary]:
+            raise UserError(f"{name} has the token id {outside[0]}; the model's are 0 to {self.vocabulary - 1}")
+
+    def encode(self, text: str, name: str, add_special_tokens: bool = True) -> list[int]:
+        """Tokenising megabytes takes seconds and gigabytes, so text that cannot fit is refused by its length."""
+        if len(text) > 16 * self.context and len(text) > self._longest_token * self.context:
+            raise UserError(f"{name} has {len(text):,} characters, and the context holds {self.context} tokens")
+        return self.tokenizer.encode(text, add_special_tokens)
+
+    def chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+        """The prompt that asks for the assistant's next message, by the model's chat template."""
+        return self.encode(self._chat_template.render(messages), "the conversation", add_special_tokens=False)
+
+    @functools.cached_property
+    def grammars(self) -> "Grammars":
+        from treadle.engine.sampling.grammar import Grammars  # Few requests need llguidance.
+
+        return Grammars(self.tokenizer, self.vocabulary, self.eos_ids)
+
+    @functools.cached_property
+    def _chat_template(self) -> "ChatTemplate":
+        from treadle.text.chat_template import ChatTemplate  # Plain prompts need not wait for Jinja.
+
+        if self._source.vocab_file:
+            raise UserError("a chat template needs tokenizer.json, for its special tokens; give a plain prompt")
+        return ChatTemplate(self._source.folder)
+
+    @functools.cached_property
+    def _longest_token(self) -> int:
+        return self.tokenizer.longest_token()

@@ -1,0 +1,149 @@
+"""What is asked of the engine, by Python, the command line and HTTP alike: a continuation, or a sequence's logits."""
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from treadle.backends.step import NO_TOKEN, Draw, Logits
+from treadle.config.sampling import Sampling
+from treadle.engine.request import Request
+from treadle.engine.sampling.logprobs import Logprob, Scorer
+from treadle.engine.sampling.penalties import Penalties, has_penalties
+from treadle.engine.sampling.sampler import NOT_FINITE, noise, sample
+from treadle.runtime.outputs import FinishReason, Output, Piece
+from treadle.runtime.prompts import Prompts
+from treadle.text.stream import TextStream
+from treadle_common.errors import TreadleError
+
+if TYPE_CHECKING:
+    from treadle.engine.sampling.grammar import Constraint
+
+Emit = Callable[[Piece | TreadleError], object]
+
+
+class Decoding:
+    """A `Sampling`, checked against a model and compiled for it. Any number of requests may share one."""
+
+    def __init__(self, sampling: Sampling, prompts: Prompts) -> None:
+        prompts.check_ids(list(sampling.logit_bias or ()), "logit_bias")
+        prompts.check_ids(sampling.stop_token_ids, "stop_token_ids")
+        self.sampling, self.prompts = sampling, prompts
+        self.constraint = prompts.grammars.compile(sampling) if sampling.has_grammar else None
+        # A special token has no text in which a stop string could be found, so one that spells it stops at the token.
+        spelt = (token_id for stop in sampling.stop for token_id in prompts.tokenizer.special_id(stop))
+        self.endings = {*spelt, *sampling.stop_token_ids, *(() if sampling.ignore_eos else prompts.eos_ids)}
+
+
+class Generation(Request):
+    """Chooses a token from each step's output, turns it into text, and knows when to end."""
+
+    def __init__(
+        self,
+        index: int,
+        prompt: Sequence[int],
+        decoding: Decoding,
+        *,
+        choice: int = 0,
+        echo: str | None = None,
+        wants_tokens: bool = True,
+    ) -> None:
+        """`choice` tells apart continuations of one prompt with one seed.
+
+        `echo` is the prompt's text, with which the first piece then starts, and its tokens are scored too.
+        """
+        super().__init__(prompt, wanted=len(prompt) - 1)
+        self.emit: Emit = lambda event: None
+        """Told of each token, and of a failure. Whoever runs the request sets it."""
+        self.prompt_tokens, tokenizer = len(prompt), decoding.prompts.tokenizer
+        self.sampling = sampling = decoding.sampling
+        self._index, self._decoding, self._choice, self._wants_tokens = index, decoding, choice, wants_tokens
+        self._seed = int.from_bytes(os.urandom(8)) if sampling.seed is None else sampling.seed
+        self._most_tokens = min(decoding.prompts.context, len(prompt) + sampling.max_new_tokens)
+        self._stream, self._echo, self._texts = TextStream(tokenizer, prompt, sampling.stop), echo or "", list[str]()
+        self._processors: list[Penalties | Constraint] = []
+        self._scorer = None if sampling.logprobs is None else Scorer(tokenizer, prompt, echo, sampling.logprobs)
+        self._logprobs, self._logprobs_sent = list[Logprob](), 0
+        if self._scorer and echo is not None:
+            self.wanted = 0
+            self._logprobs.append(self._scorer.score(prompt[0], None))
+        self._is_plain = wants_tokens and not (self._scorer or has_penalties(sampling) or decoding.constraint)
+
+    def draw(self, position: int) -> Draw | None:
+        return self._draw(position) if self._is_plain else None
+
+    def receive(self, output: Logits | int) -> None:
+        position = self.wanted + 1
+        try:
+            if isinstance(output, int) or self._is_plain:
+                self._take(sample(output, self._draw(position)))
+            elif self._scorer and position < self.prompt_tokens:
+                self._logprobs.append(self._scorer.score(self.token_ids[position], output))
+            elif self._wants_tokens:
+                self._take(self._choose(output, position))
+            else:
+                self._send(None, "", "length")
+        except TreadleError:
+            raise
+        except Exception as error:  # The engine would take any other error for its own, and end every answer.
+            logging.getLogger("treadle").exception("an answer failed")
+            raise TreadleError(f"the answer failed with {type(error).__name__}; see the log") from error
+
+    def fail(self, error: TreadleError) -> None:
+        super().fail(error)
+        self.emit(error)
+
+    def _draw(self, position: int) -> Draw:
+        sampling = self.sampling
+        chance = noise(self._seed, self._choice, position) if sampling.temperature else 0.0
+        return Draw(sampling.temperature, sampling.top_k, sampling.top_p, chance, sampling.min_p)
+
+    def _choose(self, logits: Logits, position: int) -> int:
+        if not self._processors:  # Made late, so that a request in the queue holds no copy of a grammar.
+            constraint = self._decoding.constraint
+            self._processors = [Penalties(self.sampling, self.token_ids), *([constraint.copy()] if constraint else [])]
+        processed = np.array(logits)
+        for processor in self._processors:
+            processor.apply(processed)
+        if (token_id := sample(processed, self._draw(position))) != NO_TOKEN:
+            for processor in self._processors:
+                processor.accept(token_id)
+            self._logprobs += [self._scorer.score(token_id, logits)] if self._scorer else []
+        return token_id
+
+    def _take(self, token_id: int) -> None:
+        if token_id == NO_TOKEN:
+            raise TreadleError(NOT_FINITE)
+        is_end = token_id in self._decoding.endings
+        is_last = is_end or len(self.token_ids) + 1 == self._most_tokens
+        text = self._stream.push([] if is_end else [token_id], is_last)
+        self._send(token_id, text, "stop" if is_end or self._stream.stopped else "length" if is_last else None)
+
+    def _send(self, token_id: int | None, text: str, finish_reason: FinishReason | None) -> None:
+        """The last token, which has a reason, is never run, and so stays out of `token_ids`."""
+        text, self._echo, output = self._echo + text, "", None
+        self._texts.append(text)
+        new = [] if token_id is None else [token_id]
+        if finish_reason:
+            self._processors, new = [], self.token_ids[self.prompt_tokens :] + new
+            logprobs = self._logprobs if self._scorer else None
+            output = Output(
+                "".join(self._texts), new, finish_reason, self.prompt_tokens, self.cached_tokens or 0, logprobs
+            )
+        else:
+            self.token_ids += new
+        scored, self._logprobs_sent = self._logprobs[self._logprobs_sent :], len(self._logprobs)
+        self.emit(Piece(self._index, text, output, token_id, scored))
+
+
+class Scoring(Request):
+    """Copies every position's logits into `logits`."""
+
+    def __init__(self, token_ids: Sequence[int], logits: Logits) -> None:
+        super().__init__(token_ids, wanted=0)
+        self._logits = logits
+
+    def receive(self, output: Logits | int) -> None:
+        self._logits[self.wanted] = output

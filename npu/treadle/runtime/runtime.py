@@ -1,0 +1,205 @@
+"""Loads a model, and joins the layers that run it. `LLM`, the commands and the server are fronts on this."""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Generator, Iterable, Sequence
+from dataclasses import replace
+
+import torch
+
+from treadle.backends.interface import AnyBackend, Setup
+from treadle.backends.registry import BACKENDS
+from treadle.backends.step import RunStep
+from treadle.config.sampling import Sampling
+from treadle.distributed.group import Group
+from treadle.distributed.micro_batches import MicroBatches
+from treadle.distributed.ranks import Ranks
+from treadle.engine.drafting.drafter import Drafter
+from treadle.engine.drafting.lookup import Lookup
+from treadle.engine.drafting.model import ModelDrafter
+from treadle.engine.engine import Engine
+from treadle.engine.request import Request
+from treadle.model.decoder import Decoder
+from treadle.model.prediction import Prediction
+from treadle.model.spec import Spec
+from treadle.runtime.drafters import choose_drafter, open_draft_model
+from treadle.runtime.executor import Executor
+from treadle.runtime.loop import Loop
+from treadle.runtime.memory import Precision
+from treadle.runtime.outputs import Piece
+from treadle.runtime.placement import Placement, RankInfo, place, report
+from treadle.runtime.prompts import Prompt, Prompts
+from treadle.runtime.requests import Decoding, Generation, Scoring
+from treadle.runtime.settings import Settings
+from treadle.runtime.source import open_source
+from treadle.runtime.trace import Trace
+from treadle_common.errors import UserError
+
+
+class Runtime:
+    """With several ranks, each makes one. Only rank 0 steps its engine, while the others call `executor.follow`."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings, plan = settings, settings.plan
+        ranks = Ranks(plan.world_size) if plan.world_size > 1 else None
+        together = ranks.together if ranks else contextlib.nullcontext
+        where = RankInfo(ranks.rank, ranks.local_rank, *ranks.neighbours()) if ranks else RankInfo()
+        with together():
+            placement, groups = self._open(where), {}
+        if ranks:
+            placement, micro_batches = _agree(placement, ranks), MicroBatches(placement.device)
+            groups = ranks.groups(plan, placement.device, micro_batches.pause)
+        self.placement, limits = placement, placement.limits
+        with together(), self.source.tensors.checked_ahead(placement.threads):
+            self.prompts = Prompts(self.source, limits.context)
+            self.trace = settings.trace_folder and Trace(settings.trace_folder, where.rank)
+            backend = self._make_backend()
+            if self.trace:
+                self.trace.instrument(groups.values(), backend if settings.exe_mode == "eager" else None)
+            decoders = self._load(backend, groups, show=not where.rank)
+        programs = self._prepare(backend, *decoders)  # Capturing a graph runs its collectives, so all must have loaded.
+
+        run, self.executor = {name: lanes[0] for name, lanes in programs.items()}, None
+        if ranks:
+            idle = limits.padding() if self._in_lockstep else None
+            self.executor = Executor(ranks, plan, programs, micro_batches, self._spec.vocabulary, idle)
+            run = {name: functools.partial(self.executor.lead, name) for name in programs}
+        self.engine = Engine(
+            run["model"], limits, plan.attn_dp_size, self._make_drafter(run.get("draft")), self.prompts.eos_ids
+        )
+        self.loop = Loop(self.engine)
+        if not where.rank:
+            settings.report_unused()
+            remarks = [f"up to {settings.next_n} drafts by {self.drafter}"] * bool(self.drafter)
+            report(placement, self.source.spec, settings, backend, remarks + ["text only"] * self.source.is_multimodal)
+
+    def requests(
+        self, prompts: str | Iterable[Prompt], sampling: Sampling | Sequence[Sampling] | None
+    ) -> list[Generation]:
+        """Refuses any bad one before the first has started."""
+        prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+        sampling = self.settings.sampling if sampling is None else sampling
+        samplings = sampling if isinstance(sampling, Sequence) else [sampling] * len(prompts)
+        if len(samplings) != len(prompts) or not all(isinstance(each, Sampling) for each in samplings):
+            raise UserError(f"sampling must be a Sampling, or a list of one for each of the {len(prompts)} prompts")
+        decodings = {key: Decoding(each, self.prompts) for key, each in {id(each): each for each in samplings}.items()}
+        requests = []
+        for index, (prompt, each) in enumerate(zip(prompts, samplings, strict=True)):
+            name = f"prompt {index + 1}" if len(prompts) > 1 else "the prompt"
+            token_ids = self.prompts.token_ids(self.prompts.cut(prompt, self.settings.prompt_cap), name, room=1)
+            requests.append(Generation(index, token_ids, decodings[id(each)]))
+        return requests
+
+    def stream(self, requests: Sequence[Generation]) -> Generator[Piece, None, None]:
+        events: collections.deque[object] = collections.deque()
+        for request in requests:
+            request.emit = events.append
+        with contextlib.closing(self._run(requests)) as steps:
+            for _ in steps:
+                while events:
+                    if isinstance(event := events.popleft(), Piece):  # The loop raises an error in its turn.
+                        yield event
+
+    def logits(self, token_ids: Sequence[int]) -> torch.Tensor:
+        logits = torch.empty(len(token_ids), self.prompts.vocabulary, dtype=torch.float32, device="cpu")
+        collections.deque(self._run([Scoring(token_ids, logits.numpy())]), maxlen=0)
+        return logits
+
+    def _run(self, requests: Sequence[Request]) -> Generator[None, None, None]:
+        try:
+            yield from self.loop.run(requests)
+        finally:
+            if self.trace:
+                self.trace.save()
+
+    def _open(self, where: RankInfo) -> Placement:
+        """Settles everything that needs no weights."""
+        settings = self.settings
+
+        def own_slice(spec: Spec, stored: torch.dtype) -> tuple[Spec, Precision]:
+            precision = Precision(settings, stored)
+            return spec.shard(precision.shard(where.rank)), precision
+
+        self.source = source = open_source(
+            settings.model,
+            settings.revision,
+            settings.vocab_file,
+            vet=lambda spec: place([own_slice(spec, torch.bfloat16)], settings, where),
+            rank=where.rank,
+            random_weights=settings.random_weights,
+        )
+        self.drafter = choose_drafter(settings, source)
+        self._draft = draft = open_draft_model(settings, source) if self.drafter == "model" else None
+        models = [
+            own_slice(source.spec if self.drafter == "mtp" else replace(source.spec, predictor=None), source.dtype)
+        ]
+        models += [(draft.spec, Precision(settings, source.dtype, draft.quant(settings.quant)))] if draft else []
+        self._spec = models[0][0]
+        return place(models, settings, where)
+
+    @property
+    def _has_experts(self) -> bool:
+        return any(layer.feed_forward.expert_weights() for layer in self._spec.all_layers)
+
+    @property
+    def _in_lockstep(self) -> bool:
+        """Whether replicas exchange rows."""
+        plan = self.settings.plan
+        sizes = [plan.dense_tp_size, plan.embed_tp_size, plan.lmhead_tp_size, plan.world_size * self._has_experts or 1]
+        return any(plan.attn_tp_size % size for size in sizes)
+
+    def _make_backend(self) -> AnyBackend:
+        settings, placement, limits = self.settings, self.placement, self.placement.limits
+        # An accelerator's graphs have fixed shapes, and cannot return to Python half way.
+        is_dynamic = self._in_lockstep or (self._has_experts and settings.plan.moe_ep_size > 1)
+        is_eager = settings.backend != "cpu" and (is_dynamic or settings.micro_batches or self.drafter == "mtp")
+        setup = Setup(
+            # A draft model's step has one more token for each sequence.
+            replace(limits, tokens=limits.tokens + limits.sequences * bool(self._draft)),
+            placement.precision.dtype,
+            placement.precision.cache_dtype,
+            placement.device,
+            placement.threads,
+            "eager" if is_eager else settings.exe_mode,
+            settings.switches,
+        )
+        return BACKENDS[settings.backend].make(setup)
+
+    def _load(self, backend: AnyBackend, groups: dict[int, Group], show: bool) -> tuple[Decoder, Decoder | None]:
+        settings, rows = self.settings, torch.float32 if self.settings.backend == "cpu" else backend.dtype
+        with self.source.progress("Loading weights", show):
+            decoder = Decoder(self._spec, self.source.loader(backend, settings.quant), settings.plan, groups, rows)
+        if not (draft := self._draft):
+            return decoder, None
+        with draft.progress("Loading the draft model", show):
+            return decoder, Decoder(draft.spec, draft.loader(backend, settings.quant))
+
+    def _prepare(self, backend: AnyBackend, decoder: Decoder, draft: Decoder | None) -> dict[str, list[RunStep]]:
+        """The `model`, once for each micro-batch, and the `draft` model or layer if there is one."""
+        lanes = range(2 if self.settings.micro_batches else 1)
+        if self.drafter == "mtp":
+            prediction = Prediction(decoder, backend)
+            programs = {"model": [prediction.model() for _ in lanes], "draft": [prediction.layer()]}
+        else:
+            programs = {"model": [backend.prepare(decoder.forward) for _ in lanes]}
+        if draft:
+            programs["draft"] = [backend.prepare(draft.forward)]
+        if trace := self.trace:
+            return {name: [trace.wrap_step(name, run) for run in runs] for name, runs in programs.items()}
+        return programs
+
+    def _make_drafter(self, run_step: RunStep | None) -> Drafter | None:
+        if run_step is None:
+            return Lookup(self.settings.next_n) if self.drafter else None
+        vocabulary = min(self._spec.vocabulary, (self._draft or self.source).spec.vocabulary)
+        return ModelDrafter(self.settings.next_n, run_step, is_mtp=not self._draft, vocabulary=vocabulary)
+
+
+def _agree(placement: Placement, ranks: Ranks) -> Placement:
+    """One scheduler hands out blocks for all."""
+    limits = placement.limits
+    own = [limits.sequences, limits.context, *limits.blocks.values()]
+    sequences, context, *counts = map(min, zip(*ranks.all_gather(own), strict=True))
+    blocks = dict(zip(limits.blocks, counts, strict=True))
+    return replace(placement, limits=replace(limits, sequences=sequences, context=context, blocks=blocks))

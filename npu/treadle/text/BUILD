@@ -1,0 +1,8 @@
+load("//npu/treadle:folder.bzl", "runtime_folder")
+
+runtime_folder(
+    name = "text",
+    deps = [
+        "//npu/treadle/config",
+    ],
+)

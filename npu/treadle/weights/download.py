@@ -1,0 +1,60 @@
+"""Fetches a model from the Hugging Face hub into the cache that other tools share."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import errors
+
+from treadle.weights import tensors
+from treadle.weights.manifest import SMALL_FILES
+from treadle_common.errors import TreadleError, UserError
+
+
+def download(
+    name: str, revision: str | None, vet: Callable[[Path], object], needs_tokenizer: bool, needs_weights: bool
+) -> Path:
+    hub = huggingface_hub.HfApi()
+    try:
+        files = [file.rfilename for file in hub.model_info(name, revision=revision).siblings or []]
+        if "config.json" not in files:
+            raise tensors.no_config(name, files)
+        if tensors.SINGLE_FILE not in files and tensors.INDEX_FILE not in files:
+            raise tensors.no_safetensors(name, files)
+        for file in filter(files.__contains__, (*SMALL_FILES, tensors.INDEX_FILE)):
+            folder = Path(hub.hf_hub_download(name, file, revision=revision)).parent
+        vet(folder)
+        if needs_tokenizer and "tokenizer.json" not in files:
+            raise UserError(f"{name} has no tokenizer.json; name a SentencePiece model with --vocab-file")
+        for file in tensors.shard_names(folder) * needs_weights:
+            hub.hf_hub_download(name, file, revision=folder.name)
+    except TreadleError:
+        raise
+    except Exception as error:  # Each release of the client has its own HTTP library, with its own errors.
+        raise _explain_failure(name, revision, error) from error
+    return folder
+
+
+def download_config(name: str, revision: str | None) -> Path:
+    try:
+        return Path(huggingface_hub.hf_hub_download(name, "config.json", revision=revision))
+    except Exception as error:  # As in `download`.
+        raise _explain_failure(name, revision, error) from error
+
+
+def _explain_failure(name: str, revision: str | None, error: BaseException) -> UserError:
+    if isinstance(error, errors.GatedRepoError):
+        return UserError(
+            f"{name} is gated: ask for access at https://huggingface.co/{name}, "
+            "then set HF_TOKEN or run `hf auth login`"
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return UserError(f"{name} has no revision {revision!r} on the hub")
+    refused = isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404)
+    if refused and not isinstance(error, errors.EntryNotFoundError):
+        return UserError(
+            f"unknown model {name}: it is not a folder, and the hub did not offer it; "
+            "check the name, or set HF_TOKEN if it is private"
+        )
+    reason = str(error).strip().partition("\n")[0]
+    return UserError(f"{name} is not a folder or a cached model, and downloading it failed: {reason}")

@@ -1,0 +1,204 @@
+"""A model's tensors: one safetensors file, or shards and their index."""
+
+import concurrent.futures
+import contextlib
+import json
+import mmap
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import safetensors
+import torch
+
+from treadle.config.json_file import Config
+from treadle.weights.checksum import matches
+from treadle.weights.formats import FORMATS, Weight, fp8
+from treadle.weights.manifest import Manifest
+from treadle_common.errors import UserError
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+DTYPES = {
+    "F32": torch.float32,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+}
+
+
+def shard_names(folder: Path) -> list[str]:
+    """The files that should hold a Hugging Face checkpoint's weights."""
+    if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
+        return [SINGLE_FILE]
+    index = Config.read(folder / INDEX_FILE).section("weight_map")
+    names = sorted({index.text(tensor) for tensor in index})
+    if not names or any(Path(name).name != name for name in names):
+        raise UserError(f"{index.where} must name files that lie beside it")
+    return names
+
+
+def no_safetensors(model: object, files: list[str]) -> UserError:
+    if any(name.endswith((".bin", ".pt", ".pth", ".ckpt", ".pkl")) for name in files):
+        return UserError(
+            f"{model} has only pickled weights, which can run code when loaded; "
+            "use a safetensors copy, which transformers' save_pretrained writes"
+        )
+    return UserError(f"{model} has neither {SINGLE_FILE} nor {INDEX_FILE}")
+
+
+def no_config(model: object, files: list[str]) -> UserError:
+    if any(name.startswith(("ckpt-0", "tensor00000_000")) for name in files):
+        return UserError(
+            f"{model} holds xAI's own Grok-1 files, which are pickles and can run code when loaded; "
+            "use a safetensors copy in the layout of hpcai-tech/grok-1, with --vocab-file tokenizer.model"
+        )
+    return UserError(f"{model} has no config.json, so it is not a Hugging Face checkpoint")
+
+
+def fp8_block(config: Config) -> tuple[int, int] | None:
+    """The size of the blocks that share a scale, in an FP8 checkpoint. Other quantised checkpoints are refused."""
+    if "quantization_config" not in config:
+        return None
+    settings = config.section("quantization_config")
+    method, block = settings.text("quant_method", "an unnamed method"), settings.items("weight_block_size", int)
+    if method.lower() != "fp8" or len(block) != 2 or min(block) < 1:
+        raise UserError(f"{config.where}: it is already quantised with {method}; use the unquantised or FP8 block one")
+    return block[0], block[1]
+
+
+@dataclass(frozen=True)
+class _Entry:
+    path: Path
+    dtype: str
+    shape: list[int]
+    span: slice
+
+
+class Tensors:
+    """Every file's header is read at once, so that a truncated checkpoint is refused before any work is done."""
+
+    def __init__(self, folder: Path, manifest: Manifest | None, block: tuple[int, int] | None, rank: int = 0) -> None:
+        self.on_read: Callable[[int], object] = lambda size: None
+        """Told the bytes of each tensor, the first time that it is read."""
+        self.total_bytes = 0
+        self._folder, self._manifest, self._block, self._rank = folder, manifest, block, rank
+        self._entries: dict[str, _Entry] = {}
+        self._seen: set[str] = set()
+        self._checks: dict[str, concurrent.futures.Future[bool]] = {}
+        for name in [manifest.weights_file(rank)] if manifest else shard_names(folder):
+            path = folder / name
+            if not path.exists():
+                if name == SINGLE_FILE:
+                    raise no_safetensors(folder, [file.name for file in folder.iterdir()])
+                raise UserError(f"{path} is missing; fetch it again")
+            self._entries |= _read_header(path)
+            self.total_bytes += path.stat().st_size
+        # An engine's tensors stay in use. Any other has its own mapping, whose pages leave memory along with it.
+        self._whole_engine = _map(path, slice(None)) if manifest and manifest.engine else None
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    def holds(self, linear: str) -> bool:
+        """Whether a layer's weight is here in any form: plain, quantised or packed."""
+        return any(name.removeprefix("packed.").startswith(f"{linear}.") for name in self._entries)
+
+    def dtype(self, name: str) -> torch.dtype:
+        if name not in self._entries:
+            raise self._fault(f"{self._folder} lacks the tensor {name}, which its config.json calls for")
+        if self._entries[name].dtype not in DTYPES:
+            raise self._wrong_dtype(name)
+        return DTYPES[self._entries[name].dtype]
+
+    @contextlib.contextmanager
+    def checked_ahead(self, threads: int) -> Iterator[None]:
+        """Checks an engine's tensors on other threads, while the body does the rest of the loading."""
+        pool = concurrent.futures.ThreadPoolExecutor(threads)
+        if self._whole_engine is not None:
+            known = (name for name, entry in self._entries.items() if entry.dtype in DTYPES)
+            self._checks = {name: pool.submit(self._is_sound, name, self._view(name)) for name in known}
+        try:
+            yield
+        finally:
+            self._checks = {}
+            pool.shutdown(cancel_futures=True)
+
+    def read(self, name: str, shape: tuple[int, ...] | None = None) -> torch.Tensor:
+        """A view of the file."""
+        tensor, entry = self._view(name), self._entries[name]
+        if shape is not None and list(shape) != entry.shape:
+            raise self._fault(f"{entry.path}: {name} has shape {entry.shape}, but config.json implies {list(shape)}")
+        if name not in self._seen:
+            if not (self._checks[name].result() if name in self._checks else self._is_sound(name, tensor)):
+                raise self._fault(f"{entry.path} is damaged: {name} has the wrong checksum; make it again")
+            self._seen.add(name)
+            self.on_read(tensor.nbytes)
+        return tensor
+
+    def floats(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        """Float32, bfloat16 or float16. FP8 comes as float32, times its scales."""
+        tensor = self.read(name, shape)
+        if tensor.dtype == torch.float8_e4m3fn and self._block and len(shape) == 2:
+            blocks = tuple(-(-size // block) for size, block in zip(shape, self._block, strict=True))
+            return fp8.dequantize(tensor, self.floats(f"{name}_scale_inv", blocks), self._block)
+        if tensor.itemsize == 1:
+            raise self._wrong_dtype(name)
+        return tensor
+
+    def weight(self, linear: str, shape: tuple[int, ...]) -> Weight:
+        """In whichever format the file holds it."""
+        for format in FORMATS if self._manifest else ():
+            if f"{linear}.weight_{format.name}" in self:
+                return format.read(self.read, linear, shape)
+        return self.floats(f"{linear}.weight", shape)
+
+    def _is_sound(self, name: str, tensor: torch.Tensor) -> bool:
+        return not self._manifest or matches(tensor, self._manifest.tensors.get(self._manifest.key(name, self._rank)))
+
+    def _view(self, name: str) -> torch.Tensor:
+        dtype, entry = self.dtype(name), self._entries[name]
+        data = _map(entry.path, entry.span) if self._whole_engine is None else self._whole_engine[entry.span]
+        return (data.clone() if entry.span.start % dtype.itemsize else data).view(dtype).view(entry.shape)
+
+    def _fault(self, symptom: str) -> UserError:
+        is_split = self._manifest and self._manifest.is_split
+        return UserError(symptom + ("; were the ranks' files swapped or renamed?" if is_split else ""))
+
+    def _wrong_dtype(self, name: str) -> UserError:
+        entry = self._entries[name]
+        return UserError(f"{entry.path}: {name} is {entry.dtype}; use float32, bfloat16, float16 or FP8 block weights")
+
+
+def _read_header(path: Path) -> dict[str, _Entry]:
+    """The library checks the file, but does not tell where its tensors lie."""
+    try:
+        with safetensors.safe_open(path, framework="numpy"), path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            start = file.tell()
+    except safetensors.SafetensorError as error:
+        raise UserError(f"{path} is truncated or damaged ({error}); fetch it again") from error
+    except (OSError, MemoryError) as error:
+        raise UserError(f"cannot read {path}: {error}") from error
+    header.pop("__metadata__", None)
+    # A multimodal checkpoint keeps its text model under that name, before or after `model.`.
+    return {
+        name.replace("language_model.", "", 1): _Entry(
+            path, entry["dtype"], entry["shape"], slice(*(start + at for at in entry["data_offsets"]))
+        )
+        for name, entry in header.items()
+    }
+
+
+def _map(path: Path, span: slice) -> torch.Tensor:
+    start, stop, _ = span.indices(path.stat().st_size)
+    lead = start % mmap.ALLOCATIONGRANULARITY
+    try:
+        with path.open("rb") as file:
+            memory = mmap.mmap(file.fileno(), lead + stop - start, access=mmap.ACCESS_COPY, offset=start - lead)
+        return torch.frombuffer(memory, dtype=torch.uint8, offset=lead)
+    except OSError as error:
+        raise UserError(f"cannot map {path} into memory: {error}") from error
