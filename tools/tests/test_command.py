@@ -3,6 +3,10 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
+from treadle_common import __version__
+
 PROGRAM = '''
 import os, time
 from dataclasses import dataclass
@@ -15,7 +19,7 @@ class Options:
     what_to_do: str = flag("The thing.")
 
 def body(argv):
-    action = command.parse(Options, argv, "demo [flags]").what_to_do
+    action = command.parse(Options, argv[argv[:1] == ["subcommand"] :], "demo [flags]").what_to_do
     print(os.getcwd(), flush=True)
     while action == "loop":
         print("line", flush=True)
@@ -38,6 +42,16 @@ def test_help_shows_this_commands_flags():
     out, _ = process.communicate()
     assert process.returncode == 0
     assert out.startswith("usage: demo [flags]\n\nDoes one thing.\n\n  --what-to-do TEXT\n      The thing. Required.")
+
+
+@pytest.mark.parametrize("argv", [["--version"], ["subcommand", "--version"]])
+def test_version_needs_no_required_flag(argv):
+    process = start(*argv)
+    assert (process.communicate(), process.returncode) == ((f"demo {__version__}\n", ""), 0)
+
+
+def test_version_as_a_value_stays_a_value():
+    assert start("--what-to-do", "--version").communicate()[0] == f"{os.getcwd()}\n"
 
 
 def test_a_mistake_is_one_line_and_exit_code_2():
