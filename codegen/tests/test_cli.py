@@ -1,11 +1,16 @@
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import yaml
+from torchgen import gen
+from torchgen.context import native_function_manager
+from torchgen.model import NativeFunctionsGroup, NativeFunctionsViewGroup
+from torchgen.static_runtime import generator
 
 import treadle_codegen
 from treadle_codegen import schemas
@@ -46,15 +51,49 @@ def test_every_group_of_the_wheel_is_generated_or_reported(whole):
     generated = registered(folder / "ops.cpp")
     reasons = dict(line.split(": ", 1) for line in lines[:-3])
     everything = [str(f.func.name) for f in (*(group.functional for group in parsed.groups), *parsed.views)]
-    assert sorted([*generated, *reasons]) == sorted(everything)
+    left_out = [name for name, reason in reasons.items() if not reason.startswith("it calls the functional form")]
+    assert sorted([*generated, *left_out]) == sorted(everything)
+    assert "auto-generated" in reasons["prod"]
     assert {"topk", "sort", "max.dim", "amax", "cumsum", "gelu", "hstack", "movedim.int"} <= set(generated)
     assert reasons["bernoulli"] == "it is random"
 
     # A misspelt name among the special cases would otherwise just match nothing.
     table = yaml.safe_load(Path(treadle_codegen.__file__).with_name("special_cases.yaml").read_text())
     known = {form for name in everything for form in (name, name.partition(".")[0], f"{name}.default")}
-    named = [name for rule in table["left_out"] + table["inputs"] for name in rule["ops"]]
+    named = [name for rule in table["left_out"] + table["covered"] + table["inputs"] for name in rule["ops"]]
     assert set(named) <= known
+
+
+def test_everything_that_torchs_generator_covers_is_covered(whole):
+    functions = schemas.load(schemas.WHEEL_SOURCE).functions
+    groups = [g for g in gen.get_grouped_native_functions(functions) if isinstance(g, NativeFunctionsGroup)]
+    views = [g for g in gen.get_grouped_by_view_native_functions(functions) if isinstance(g, NativeFunctionsViewGroup)]
+    theirs = set()
+    for group, function in [*((g, g.functional) for g in groups), *((g, g.view) for g in views)]:
+        with native_function_manager(group):
+            if generator.is_supported(group):
+                theirs.add(str(function.func.name))
+    assert {"_softmax", "prod", "_conj"} < theirs
+    assert theirs - set(registered(whole[0] / "ops.cpp")) == set()
+
+
+@pytest.mark.parametrize("root", ["caffe2", "."])
+def test_with_no_flags_it_writes_the_files_of_torchs_generator(tmp_path, root):
+    # torch's generator cannot be imported, so its three defaults are read from its text.
+    text = Path(generator.__file__).with_name("gen_static_runtime_ops.py").read_text()
+    source, ops, tests = (tmp_path / root / path for path in re.findall(r'default="caffe2/(.*)"', text))
+    shutil.copytree(SMALL, source)
+    for path in (ops, tests):
+        path.parent.mkdir(parents=True)
+    assert codegen(tmp_path).returncode == 0
+    assert registered(ops) == ["blend", "blend.mode", "window"]
+    assert "TEST(OutVariant, blend_mode)" in tests.read_text()
+
+
+def test_with_no_flags_and_no_tree_it_says_what_to_do(tmp_path):
+    result = codegen(tmp_path)
+    assert (result.returncode, list(tmp_path.iterdir())) == (2, [])
+    assert "no caffe2/aten/src/ATen" in result.stderr
 
 
 def test_output_is_the_same_on_every_run_and_in_every_folder(whole, tmp_path):

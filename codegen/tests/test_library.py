@@ -16,7 +16,7 @@ def newly_covered(x):
 
 
 def torch_handles_these(x):
-    """sub.Scalar and the whole-tensor sum and prod are not ours, though other overloads of those names are."""
+    """sub.Scalar and the whole-tensor sum are not ours, though other overloads of those names are."""
     return ((x - 3).tanh().sum() / x.prod()).sigmoid()
 
 
@@ -54,6 +54,36 @@ def test_a_scripted_model_gains_out_variants_and_agrees_with_eager(stock):
 def test_torchs_own_dispatchers_keep_their_overloads(stock):
     assert nodes_without_out_variant(torch_handles_these) == stock[torch_handles_these] == 0
     assert_agrees(torch_handles_these, (torch.rand(4, 6) + 1,))
+
+
+SQUARE = torch.rand(4, 4, generator=torch.Generator().manual_seed(0)) + torch.eye(4)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("cholesky_solve", (SQUARE, SQUARE)),
+        ("diff", (SQUARE.t(), 0)),
+        ("kron", (SQUARE.t(), SQUARE.t())),
+        ("linalg_matrix_power", (SQUARE, -1)),
+        ("linalg_tensorinv", (SQUARE, 1)),
+        ("matrix_power", (SQUARE, -1)),
+        ("nanquantile", (SQUARE, torch.tensor([0.2, 0.7]), 1)),
+        ("quantile", (SQUARE, torch.tensor([0.2, 0.7]), 1)),
+        ("special_ndtr", (SQUARE.t(),)),
+        ("take", (SQUARE, torch.arange(16).view(4, 4).t())),
+    ],
+)
+def test_an_out_form_that_gives_other_strides_is_not_called(name, arguments):
+    operator = getattr(torch.ops.aten, name)
+    expected = operator(*arguments)
+    assert operator(*arguments, out=torch.empty(0)).stride() != expected.stride(), "torch has mended this out form"
+    tensors = tuple(each for each in arguments if isinstance(each, torch.Tensor))
+    # The product keeps the strides, and makes the operator's result one that the planner manages.
+    traced = torch.jit.trace(lambda *inputs: operator(*inputs, *arguments[len(tensors) :]).mul(1), tensors)
+    module = torch._C._jit_to_static_module(traced.graph)
+    for _ in range(3):
+        torch.testing.assert_close(module(*tensors), expected, check_stride=True)
 
 
 def test_results_follow_the_types_of_each_call():

@@ -1,4 +1,6 @@
+import re
 import shutil
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -70,6 +72,25 @@ def test_a_bad_entry_is_named_in_one_line(source, addition, message):
     with pytest.raises(UserError, match=r"native_functions\.yaml" + message) as caught:
         schemas.load(source)
     assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("folder", "name", "text", "advice"),
+    [
+        ("aten/src/ATen", "version.txt", "2.3.0a0\n", "from torch 2.3.0 and needs .*torchgen: .* PYTHONPATH={root}$"),
+        ("torchgen/packaged/ATen", "torch/version.py", "__version__ = '2.8.0+cpu'", "from torch 2.8.0 and needs"),
+        ("aten/src/ATen", "README", "", "if the folder is from another version, put that version's torchgen"),
+    ],
+)
+def test_a_folder_of_another_version_is_told_its_torchgen(source, tmp_path, folder, name, text, advice):
+    edit(source, lambda text: text + "- func: a(Tensor self, RetiredType dim) -> Tensor\n")
+    root = tmp_path / "pytorch"
+    for package in ("torch", "torchgen"):
+        (root / package).mkdir(parents=True)
+    (root / name).write_text(text)
+    with pytest.raises(UserError, match=advice.format(root=re.escape(str(root.resolve())))) as caught:
+        schemas.load(shutil.copytree(source, root / folder))
+    assert f"in use is from torch {metadata.version('torch').partition('+')[0]};" in str(caught.value)
 
 
 def test_a_bad_tag_is_named(source):

@@ -3,7 +3,7 @@
 import gc
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -12,15 +12,26 @@ from treadle_common import command
 from treadle_common.errors import UserError
 from treadle_common.flags import flag
 
-_USAGE = "treadle-codegen [-s SOURCE] -p OPS.cpp -t TEST.cc [flags]"
+_USAGE = "treadle-codegen [-s SOURCE] [-p OPS.cpp] [-t TEST.cc] [flags]"
+
+# Where torch's own generator reads and writes in PyTorch's source tree, which it expects in the folder caffe2.
+_TREES = (Path("caffe2"), Path())
+_SOURCE = "aten/src/ATen"
+_OPS = "torch/csrc/jit/runtime/static/generated_ops.cpp"
+_TESTS = "benchmarks/static_runtime/test_generated_ops.cc"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Writes dispatchers for PyTorch's Static Runtime, and their tests, from ATen's operator schemas."""
+    """Writes dispatchers for PyTorch's Static Runtime, and their tests, from ATen's operator schemas.
+
+    With no output named, it writes the two files of torch's own generator into PyTorch's source tree, which is the
+    folder caffe2 or the current one.
+    """
 
     source_path: Path | None = flag(
-        "The folder that holds native/native_functions.yaml and native/tags.yaml. Default: the torch wheel's.",
+        "The folder that holds native/native_functions.yaml and native/tags.yaml. "
+        "Default: the source tree's if there is one, else (and for --library) the torch wheel's.",
         default=None,
         short="s",
     )
@@ -37,13 +48,13 @@ class Options:
         minimum=1,
         maximum=emit_ops.MAX_SHARDS,
     )
-    report: bool = flag("List each operator that is left out, with the reason.", default=False)
+    report: bool = flag(
+        "List each operator that is left out or needs its functional form, with the reason.", default=False
+    )
 
     def __post_init__(self) -> None:
         targets = [self.generated_ops_cpp_path, self.generated_ops_test_cpp_path, self.library]
         paths = [os.path.realpath(target) for target in targets if target is not None]
-        if not paths and not self.report:
-            raise UserError("nothing to do; give -p OPS.cpp and -t TEST.cc, --library or --report, or see --help")
         if len(set(paths)) < len(paths):
             raise UserError(f"{max(paths, key=paths.count)} is named for two outputs; give each its own file")
         if self.only and not self.names:
@@ -54,8 +65,22 @@ class Options:
         return [name for names in self.only for name in names.replace(",", " ").split()]
 
 
+def _with_tree_defaults(options: Options) -> Options:
+    tree = next((tree for tree in _TREES if (tree / _SOURCE).is_dir() or (tree / _OPS).parent.is_dir()), None)
+    if tree and not options.source_path and not options.library:
+        options = replace(options, source_path=tree / _SOURCE)
+    if options.generated_ops_cpp_path or options.generated_ops_test_cpp_path or options.library or options.report:
+        return options
+    if not tree:
+        raise UserError(
+            f"there is no caffe2/{_SOURCE} or {_SOURCE} here; run this in PyTorch's source tree, "
+            "or give -p OPS.cpp and -t TEST.cc, --library or --report"
+        )
+    return replace(options, generated_ops_cpp_path=tree / _OPS, generated_ops_test_cpp_path=tree / _TESTS)
+
+
 def _generate(argv: list[str]) -> None:
-    options = command.parse(Options, argv, _USAGE)
+    options = _with_tree_defaults(command.parse(Options, argv, _USAGE))
     used = None
     if options.for_model:
         from treadle_codegen import models  # Imports torch, which takes seconds.
@@ -74,7 +99,7 @@ def _generate(argv: list[str]) -> None:
             compiler.build_library(chosen.overloads, options.library)
 
     if options.report:
-        for name, reason in chosen.left_out:
+        for name, reason in [*chosen.left_out, *((o.name, o.reason) for o in chosen.overloads if o.reason)]:
             print(f"{name}: {reason}")
     views = sum(overload.is_view for overload in chosen.overloads)
     print(f"generated view ops: {views}", file=sys.stderr)

@@ -35,7 +35,8 @@ def _section(families: Sequence[Sequence[Overload]]) -> str:
     headers = set()
     for overload in (overload for family in families for overload in family):
         headers.add(f"{overload.functional.root_name}_ops.h")
-        headers.add(f"{overload.direct.root_name}_{overload.key.lower()}_dispatch.h")
+        if overload.out_form != "never":
+            headers.add(f"{overload.direct.root_name}_{overload.key.lower()}_dispatch.h")
     includes = "".join(f"#include <ATen/ops/{header}>\n" for header in sorted(headers))
     body = "\n".join(_operator(family) for family in families)
     return f"{includes}\nnamespace treadle {{\nnamespace {{\n\n{body}\n}}  // namespace\n}}  // namespace treadle\n"
@@ -46,7 +47,9 @@ def _operator(family: Sequence[Overload]) -> str:
     rows = []
     for overload in family:
         symbol = overload.functional.func.name.unambiguous_name()
-        rows.append(f'{{"aten::{overload.name}", general_{symbol}, direct_{symbol}}}')
+        direct = "nullptr" if overload.out_form == "never" else f"direct_{symbol}"
+        condition = ", /*needs_contiguous=*/true" if overload.out_form == "contiguous" else ""
+        rows.append(f'{{"aten::{overload.name}", general_{symbol}, {direct}{condition}}}')
     registration = f'const Registration k{kind}_{base}(Kind::k{kind}, "aten::{base}", {{{", ".join(rows)}}});\n'
     return "".join(map(_functions, family)) + registration
 
@@ -56,6 +59,11 @@ def _functions(overload: Overload) -> str:
     symbol = schema.name.unambiguous_name()
     positions = {argument.name: index for index, argument in enumerate(schema.schema_order_arguments())}
     general = [arguments.reader(a.type, positions[a.name], symbolic=True) for a in schema.schema_order_arguments()]
+    general_call = f"at::_ops::{symbol}::call({', '.join(map(str, general))})"
+    text = f"// {overload.name}: {overload.reason}.\n" if overload.reason else ""
+    text += f"void general_{symbol}(Call call) {{ call.returns({general_call}); }}\n"
+    if overload.out_form == "never":
+        return text
     # By name, because a factory's out form takes its dtype, layout and device from the output.
     direct = [arguments.reader(a.type, positions[a.name]) for a in overload.direct.func.arguments.flat_non_out]
     direct += [f"call.kept({index})" for index in range(len(overload.direct.func.arguments.out))]
@@ -63,8 +71,4 @@ def _functions(overload: Overload) -> str:
     direct_call = f"{kernel}({', '.join(map(str, direct))})"
     if overload.is_view:
         direct_call = f"call.returns({direct_call})"
-    general_call = f"at::_ops::{symbol}::call({', '.join(map(str, general))})"
-    return (
-        f"void general_{symbol}(Call call) {{ call.returns({general_call}); }}\n"
-        f"void direct_{symbol}(Call call) {{ {direct_call}; }}\n"
-    )
+    return text + f"void direct_{symbol}(Call call) {{ {direct_call}; }}\n"

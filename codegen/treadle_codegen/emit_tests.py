@@ -33,9 +33,10 @@ def emit(overloads: Sequence[Overload]) -> str:
 
 def _case(overload: Overload) -> str:
     kind = "View" if overload.is_view else "OutVariant"
+    check = "Functional" if overload.out_form == "never" else kind
     return (
         f"TEST({kind}, {overload.functional.func.name.unambiguous_name()}) {{\n"
-        f'treadle::test::Check{kind}("aten::{overload.name}", R"ir(\n{graph(overload)})ir",\n'
+        f'treadle::test::Check{check}("aten::{overload.name}", R"ir(\n{graph(overload)})ir",\n'
         f'R"script(\n{inputs_script(overload)})script");\n}}\n'
     )
 

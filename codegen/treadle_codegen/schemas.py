@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,9 +40,9 @@ def load(source: Path) -> Schemas:
     entries = _entries(path, "func")
     _check_names(path, entries)
     tag_entries = _entries(tags_path, "tag")
-    with _located(tags_path, tag_entries, "tag"):
+    with _located(tags_path, tag_entries, "tag", source):
         tags = gen.parse_tags_yaml_struct(tag_entries, str(tags_path))
-    with _located(path, entries, "func"):
+    with _located(path, entries, "func", source):
         functions, kernels = gen.parse_native_yaml_struct(entries, tags, path=str(path))
         grouped = gen.get_grouped_native_functions(functions)
     return Schemas(
@@ -102,7 +103,7 @@ def _check_names(path: Path, entries: list[dict[str, Any]]) -> None:
 
 
 @contextlib.contextmanager
-def _located(path: Path, entries: list[dict[str, Any]], key: str) -> Iterator[None]:
+def _located(path: Path, entries: list[dict[str, Any]], key: str, source: Path) -> Iterator[None]:
     """torchgen reports bad input with any exception, and adds `in FILE:LINE:` for a fault within one entry."""
     try:
         yield
@@ -117,7 +118,31 @@ def _located(path: Path, entries: list[dict[str, Any]], key: str) -> Iterator[No
             named = re.findall(r"^[\w.]+|[\w.]+(?=\()|(?<=')[\w.]+(?=')", message)
             line = next((lines[word] for word in named if word in lines), 0)
         where = f"{path}:{line}: {by_line[line]}" if line else str(path)
-        raise UserError(f"{where}: {_one_line(message)}") from error
+        raise UserError(f"{where}: {_one_line(message)}{_torchgen_advice(source)}") from error
+
+
+def _torchgen_advice(source: Path) -> str:
+    """The schema language changes between releases, and each torchgen reads only its own."""
+    # Both a checkout's aten/src/ATen and a wheel's torchgen/packaged/ATen lie three levels below their torchgen.
+    root = (source / "../../..").resolve()
+    ours, theirs = _torch_version(WHEEL_SOURCE.parents[2]) or "another version", _torch_version(root)
+    if theirs == ours:
+        return ""
+    advice = f". The torchgen in use is from torch {ours}; "
+    if not theirs:
+        return advice + "if the folder is from another version, put that version's torchgen first on PYTHONPATH"
+    advice += f"this folder is from torch {theirs} and needs that version's torchgen: "
+    if (root / "torchgen").is_dir():
+        return advice + f"run again with PYTHONPATH={shlex.quote(str(root))}"
+    return advice + "install that torch, or put its checkout first on PYTHONPATH"
+
+
+def _torch_version(root: Path) -> str | None:
+    """The release, such as 2.8.0, of the torch checkout or installation in `root`."""
+    for path in (root / "version.txt", root / "torch" / "version.py"):
+        if path.is_file() and (match := re.search(r"\d+\.\d+\.\d+", read_text(path))):
+            return match[0]
+    return None
 
 
 def _one_line(message: object) -> str:

@@ -21,11 +21,16 @@ _KERNEL_KEYS = (
 
 @dataclass(frozen=True)
 class Overload:
-    """`direct` is the out form of `functional`, or the same function for a view. `key` holds its kernel."""
+    """`direct` is the out form of `functional`, or the same function for a view. `key` holds its kernel.
+
+    `out_form` says when `direct` is called, and `reason` why not always.
+    """
 
     functional: NativeFunction
     direct: NativeFunction
     key: DispatchKey
+    out_form: special_cases.OutForm = "always"
+    reason: str = ""
 
     @property
     def name(self) -> str:
@@ -81,7 +86,7 @@ def _candidates(schemas: Schemas) -> Iterator[_Candidate]:
 
 
 def _reason_against_group(group: NativeFunctionsGroup) -> str | None:
-    if "generated" in group.out.tags:
+    if "generated" in group.out.tags and not special_cases.covered(group.functional):
         return "its out variant is auto-generated: it allocates a result and copies it"
     if group.mutable is not None or "generated" in group.functional.tags:
         return "it changes its inputs"
@@ -93,9 +98,10 @@ def _reason_against_group(group: NativeFunctionsGroup) -> str | None:
 def _judge(schemas: Schemas, functional: NativeFunction, direct: NativeFunction) -> Overload | str:
     if functional.namespace != "aten":
         return "it is not in the aten namespace"
-    if functional.root_name.startswith("_"):
+    by_name = special_cases.covered(functional)
+    if functional.root_name.startswith("_") and not by_name:
         return "it is private to torch"
-    if "backward" in functional.root_name:
+    if "backward" in functional.root_name and not by_name:
         return "it computes a gradient, and Static Runtime is for inference"
     if "nondeterministic_seeded" in functional.tags:
         return "it is random"
@@ -106,7 +112,7 @@ def _judge(schemas: Schemas, functional: NativeFunction, direct: NativeFunction)
         return reason
     for key in _KERNEL_KEYS:
         if key in schemas.kernels and schemas.kernels[key].has_kernel(direct):
-            return Overload(functional, direct, key)
+            return Overload(functional, direct, key, *by_name or ())
     return "it has no kernel for dense CPU tensors"
 
 

@@ -3,10 +3,12 @@
 import functools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import yaml
 from torchgen.model import NativeFunction
+
+OutForm = Literal["always", "contiguous", "never"]
 
 
 @functools.cache
@@ -24,6 +26,12 @@ def _lists(names: Sequence[str], function: NativeFunction) -> bool:
 
 def reason_left_out(function: NativeFunction) -> str | None:
     return next((rule["reason"] for rule in _table()["left_out"] if _lists(rule["ops"], function)), None)
+
+
+def covered(function: NativeFunction) -> tuple[OutForm, str] | None:
+    """For an operator that is covered by name: when its out form is called, and why not always."""
+    rules = (rule for rule in _table()["covered"] if _lists(rule["ops"], function))
+    return next(((rule["out_form"], rule.get("reason", "")) for rule in rules), None)
 
 
 def test_inputs(function: NativeFunction) -> dict[str, str]:

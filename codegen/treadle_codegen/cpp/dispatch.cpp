@@ -93,6 +93,13 @@ bool IsPlain(const at::Tensor& tensor) {
   return (tensor.key_set() - kUnusedInInference) == kCpu;
 }
 
+bool HasContiguousInputs(const ProcessedNode& node) {
+  for (uint32_t index = 0; index < node.num_inputs(); ++index) {
+    if (node.Input(index).isTensor() && !node.Input(index).toTensor().is_contiguous()) return false;
+  }
+  return true;
+}
+
 // A digest of all that decides the dtypes of an operator's results.
 class TypeDigest {
  public:
@@ -172,9 +179,8 @@ class Site {
     const bool autocast = !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutocastCPU);
     TypeDigest before = arguments;
     before.AddOutputs(*node);
-    if (before.allows_direct() && !autocast && before.value() == seen_.load(std::memory_order_relaxed)) {
-      return RunDirect(node);
-    }
+    const bool seen = before.allows_direct() && !autocast && before.value() == seen_.load(std::memory_order_relaxed);
+    if (seen && overload_.direct && (!overload_.needs_contiguous || HasContiguousInputs(*node))) return RunDirect(node);
     overload_.general(Call(node));
     GiveOwnStorage(*node);
     TypeDigest after = arguments;

@@ -73,8 +73,10 @@ struct Overload {
   const char* name;
   // The functional form, through torch's dispatcher: right for every input.
   void (*general)(Call);
-  // The CPU kernel itself, which for an out variant writes into the kept outputs.
+  // The CPU kernel itself, which for an out variant writes into the kept outputs. Null if that is never right.
   void (*direct)(Call);
+  // Whether `direct` is right for contiguous tensors only.
+  bool needs_contiguous = false;
 };
 
 enum class Kind { kOutVariant, kView };

@@ -76,7 +76,8 @@ Stack Changed(Stack arguments, Change change) {
 
 const std::pair<const char*, Change> kChanges[] = {
     {"float64", [](const at::Tensor& x) { return x.is_floating_point() ? x.to(at::kDouble) : x; }},
-    {"int64", [](const at::Tensor& x) { return x.is_floating_point() ? x.mul(4).ceil().to(at::kLong) : x; }},
+    {"int64",
+     [](const at::Tensor& x) { return x.is_floating_point() ? x.to(at::kDouble).mul(4).ceil().to(at::kLong) : x; }},
     {"transposed", [](const at::Tensor& x) { return x.dim() < 2 ? x : x.mT().contiguous().mT(); }},
     {"channels last",
      [](const at::Tensor& x) { return x.dim() == 4 ? x.contiguous(at::MemoryFormat::ChannelsLast) : x; }},
@@ -127,6 +128,17 @@ class Case {
     CheckOtherInputs();
   }
 
+  // For an operator whose out form is not to be called.
+  void CheckFunctional() {
+    for (const int64_t size : {kSmall, kSmall, kLarge, kLarge}) {
+      SCOPED_TRACE(c10::str("size ", size));
+      const Stack arguments = Inputs(size);
+      ExpectSame(RunStatic(arguments), Reference(arguments));
+      EXPECT_STREQ(treadle_take_last_direct_call(), nullptr) << "an out variant ran";
+    }
+    CheckOtherInputs();
+  }
+
   void CheckView() {
     for (const int64_t size : {kSmall, kLarge}) {
       SCOPED_TRACE(c10::str("size ", size));
@@ -168,7 +180,9 @@ class Case {
     const c10::IValue result = (*module_)(arguments);
     const Tensors after = Flatten(arguments);
     for (size_t index = 0; index < after.size(); ++index) {
-      EXPECT_TRUE(after[index].allclose(before[index], 0, 0, /*equal_nan=*/true)) << "an input was changed";
+      // Widened, because float8 has no comparison.
+      const at::Tensor now = after[index].to(at::kComplexDouble), then = before[index].to(at::kComplexDouble);
+      EXPECT_TRUE(now.allclose(then, 0, 0, /*equal_nan=*/true)) << "an input was changed";
     }
     return Flatten(result);
   }
@@ -200,6 +214,7 @@ class Case {
 };
 
 void CheckOutVariant(const char* name, const char* ir, const char* script) { Case(name, ir, script).CheckOutVariant(); }
+void CheckFunctional(const char* name, const char* ir, const char* script) { Case(name, ir, script).CheckFunctional(); }
 void CheckView(const char* name, const char* ir, const char* script) { Case(name, ir, script).CheckView(); }
 
 }  // namespace treadle::test
