@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 
 import psutil
 import pytest
@@ -57,6 +58,31 @@ def test_ranks_get_the_signal_and_time_to_save(box, number):
     result = box.finish(launcher)
     assert box.marks("saved0", "saved1") == [number] * 2
     assert (result.returncode, result.stderr.count("\n")) == (128 + number, 1)
+
+
+@pytest.mark.parametrize("wrapper", [[], ["--no-python", "bash", "-c", 'trap : TERM; "$@"; true', "-", sys.executable]])
+def test_a_rank_is_asked_before_its_children(box, wrapper):
+    script = box.script("""
+        def save(*_):
+            child.stdin.write(b"batch\\n")
+            child.stdin.flush()
+            mark(f"saved{rank}", len(child.stdout.readline()))
+            os._exit(0)
+        if "child" in sys.argv:
+            signal.signal(signal.SIGTERM, lambda *_: (mark(f"ended{rank}"), os._exit(0)))
+            mark(f"ready{rank}")
+            print(input())
+        else:
+            signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.3), save()))
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            child = subprocess.Popen([sys.executable, "-u", __file__, "child"], **pipes)
+        idle()
+    """)
+    launcher = box.start("--devices=2", "--shutdown-timeout=600", *wrapper, script)
+    box.marks("ready0", "ready1")
+    launcher.terminate()
+    assert launcher.wait(box.patience) == 143
+    assert box.marks("saved0", "saved1", "ended0", "ended1")[:2] == [len("batch\n")] * 2
 
 
 def test_a_script_under_a_shell_gets_its_time_too(box):

@@ -54,6 +54,33 @@ def test_an_unchanged_script_trains(box, body, typed, dtype):
     assert trained == [(pytest.approx(2 * (1 - 0.8**10), rel=1e-5), dtype)] * 2
 
 
+def test_a_script_with_data_loader_workers_saves_on_sigterm(box):
+    script = box.script("""
+        import torch
+        batches = iter(torch.utils.data.DataLoader(range(10**9), num_workers=1))
+        asked = []
+        signal.signal(signal.SIGTERM, lambda *_: asked.append(True))
+        next(batches)
+        mark(f"ready{rank}")
+        while not asked:
+            next(batches)
+        for _ in range(20):  # The rest of its step.
+            next(batches)
+        mark(f"saved{rank}")
+    """)
+    launcher = box.start("--devices=2", "--shutdown-timeout=600", script)
+    box.marks("ready0", "ready1")
+    launcher.terminate()
+    result = box.finish(launcher)
+    assert (result.returncode, len(list(box.folder.glob("saved?")))) == (143, 2), result.stderr
+
+
+def test_a_script_that_calls_launch_is_told_the_flag(box):
+    result = box.run(box.script(MODEL + FABRIC), "--launch")
+    assert result.returncode == 1
+    assert "put --fabric-launch before" in result.stderr.splitlines()[-1]
+
+
 def test_a_rank_that_dies_in_a_collective_is_named_and_not_its_peer(box):
     script = box.script("""
         import torch.distributed as dist

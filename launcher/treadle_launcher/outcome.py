@@ -14,6 +14,8 @@ _LOST_PEER = (
     r"Connection (closed|reset) by peer|Read error \[|remote process exited|ncclRemoteError|DistNetworkError"
     r"|gloo.*Broken pipe"
 )
+# What Fabric says, under its own command line, to a script that calls launch() or overrides run().
+_LAUNCHES_ITSELF = r"launched through the CLI, and processes have already|Overriding `Fabric.run\(\)` and launching"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -86,6 +88,8 @@ def conclude(incidents: Sequence[Incident], restarts: int) -> Outcome:
             lines.append(notice(f"secondary: rank{'s' * (len(names) > 1)} {', '.join(names)} on {host}: {summary}"))
     if first.rank is not None:
         lines += [notice(f"rank {first.rank} on {first.host} failed first: {first.summary}"), first.detail]
+        if re.search(_LAUNCHES_ITSELF, first.detail):
+            lines.append(notice("the script launches Fabric itself; put --fabric-launch before its name"))
     elif first.summary:
         lines.append(notice(first.summary))
     report = "\n".join(filter(None, lines))

@@ -10,7 +10,7 @@ import time
 from typing import TYPE_CHECKING, Literal
 
 from treadle_common.errors import UserError
-from treadle_common.process_tree import ProcessTree, send_signal
+from treadle_common.process_tree import ProcessTree, ask
 from treadle_launcher import signals
 from treadle_launcher.outcome import STALL_EXIT_CODE, Incident, signal_name
 from treadle_launcher.plan import LaunchPlan
@@ -54,7 +54,7 @@ class _Attempt:
         self._cluster = cluster
         self._incidents: list[Incident] = []
         self._stop_at = self._kill_at = math.inf
-        self._signalled_groups: set[int] = set()
+        self._asked: set[int] = set()
         self._stopping = self._killed = self._interrupted = False
         self._resumed_at = 0.0
         self._workers = [Worker(plan, rank, resources) for rank in plan.ranks]
@@ -79,7 +79,9 @@ class _Attempt:
             self._relay.start()
             while any(worker.code is None for worker in self._workers):
                 self._step()
-                if not self._stopping:
+                if self._stopping:
+                    self._ask_orphans()
+                else:
                     self._look_for_trouble()
             self._end_leftovers()
         self._drain()
@@ -164,8 +166,7 @@ class _Attempt:
             self._cluster.raise_alarm("stalled" if number == signal.SIGABRT else "stopping")
         for worker in workers:
             if worker.code is None:
-                self._signalled_groups.add(worker.pid)
-                worker.stop(number)
+                self._asked.update(worker.stop(number))
 
     def _kill(self) -> None:
         late = [str(worker.rank) for worker in self._workers if worker.code is None]
@@ -178,15 +179,21 @@ class _Attempt:
         for worker in self._workers:
             worker.send(number, group=group)
 
+    def _ask_orphans(self) -> None:
+        """Sends SIGTERM to what the ranks that have exited leave behind: to each process once its parent has gone."""
+        groups = {worker.pid for worker in self._workers if worker.code is not None}
+        for pid, group in self._tree.roots().items() if groups else ():
+            # One in a session of its own may still serve any rank.
+            if pid not in self._asked and (group in groups or len(groups) == len(self._workers)):
+                self._asked.update(ask(pid, signal.SIGTERM))
+
     def _end_leftovers(self) -> None:
         """Gives what outlived the ranks a chance to end well, before the tree is closed on it."""
-        for pid, group in self._tree.members().items():
-            if group not in self._signalled_groups:
-                send_signal(pid, signal.SIGTERM)
         # After a signal, the leftover may be the real script, saving its work under a shell that has died.
         if not self._interrupted:
             self._kill_at = min(self._kill_at, time.monotonic() + min(_LEFTOVER_SECONDS, self._plan.shutdown_timeout))
         while not self._tree.empty and not self._inbox.impatient and time.monotonic() < self._kill_at:
+            self._ask_orphans()
             self._step()
 
     def _drain(self) -> None:

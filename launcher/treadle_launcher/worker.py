@@ -6,7 +6,7 @@ import resource
 import signal
 import socket
 
-from treadle_common.process_tree import Child, send_signal
+from treadle_common.process_tree import Child, ask, send_signal
 from treadle_launcher.outcome import Incident, signal_name
 from treadle_launcher.plan import LaunchPlan, Rank
 
@@ -85,15 +85,19 @@ class Worker:
         if self.code is None:
             send_signal(-self.pid if group and not self.shares_terminal else self.pid, number)
 
-    def stop(self, number: int) -> None:
-        """Asks the rank to end."""
+    def stop(self, number: int) -> list[int]:
+        """Asks the running rank to end, and returns the processes that were signalled."""
         self._stopped |= self.ended_at is None
-        if number == signal.SIGABRT and self.code is None:
+        if number == signal.SIGABRT:
             with contextlib.suppress(OSError):  # The stack is wanted, not a core file.
                 resource.prlimit(self.pid, resource.RLIMIT_CORE, (0, 0))
-        # A Python rank's children would dump their stacks into the middle of its own.
-        self.send(number, group=number != signal.SIGABRT or not self._plan.interpreter)
+        asked = []
+        if number == signal.SIGABRT and not self._plan.interpreter:
+            self.send(number, group=True)  # Any process under the program may be the one with a stack to show.
+        else:
+            asked = ask(self.pid, number)
         self.send(signal.SIGCONT, group=True)
+        return asked
 
     def incident(self, stderr: str, *, killed: bool) -> Incident | None:
         """What there is to say of the rank once it has exited. `killed` says that the launcher had to use SIGKILL."""

@@ -17,6 +17,7 @@ import time
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _RECORD_BYTES = 48  # Fixed and below PIPE_BUF, so that one read is one record.
+_SHELLS = ("sh", "bash", "busybox", "dash", "fish", "ksh", "tcsh", "zsh")
 _UNKILLABLE_SECONDS = 30  # A process stuck in a driver survives SIGKILL; its owner must still be able to leave.
 
 
@@ -111,6 +112,10 @@ class ProcessTree:
         """The process group of every process in the tree, by process id."""
         return {} if self.empty else _descendants(self._keeper.pid)
 
+    def roots(self) -> dict[int, int]:
+        """`members`, but only the children and those descendants whose parent has ended."""
+        return {} if self.empty else dict(_by_parent().get(self._keeper.pid, []))
+
     def close(self) -> None:
         """Kills every process in the tree, and waits until they are gone."""
         os.close(self._lifeline)
@@ -137,6 +142,27 @@ def send_signal(target: int, number: int) -> None:
         return
 
 
+def ask(pid: int, number: int) -> list[int]:
+    """Signals a process and not its children, which it may need in order to end well. Returns who was signalled.
+
+    A shell passes no signal on, so what it is running is asked with it.
+    """
+    asked = [pid]
+    for each in asked:
+        if os.path.basename(_program(each)) in _SHELLS:
+            asked += [child for child, _ in _by_parent().get(each, [])]
+    for each in asked:
+        send_signal(each, number)
+    return asked
+
+
+def _program(pid: int) -> str:
+    try:
+        return os.readlink(f"/proc/{pid}/exe")
+    except OSError:
+        return ""  # It has ended, or is another user's.
+
+
 def _send(news: int, pid: int, code: int) -> None:
     try:
         os.write(news, f"{pid} {code} {time.time_ns()}".ljust(_RECORD_BYTES).encode())
@@ -151,7 +177,8 @@ def _readable(descriptors: list[int], seconds: float) -> list[int]:
     return [descriptor for descriptor, _ in poller.poll(seconds * 1000)]
 
 
-def _descendants(ancestor: int) -> dict[int, int]:
+def _by_parent() -> dict[int, list[tuple[int, int]]]:
+    """The id and group of every process of the machine."""
     children: dict[int, list[tuple[int, int]]] = {}
     for name in filter(str.isdigit, os.listdir("/proc")):
         try:
@@ -160,6 +187,11 @@ def _descendants(ancestor: int) -> dict[int, int]:
         except (OSError, ValueError):
             continue  # It ended while we looked.
         children.setdefault(int(parent), []).append((int(name), int(group)))
+    return children
+
+
+def _descendants(ancestor: int) -> dict[int, int]:
+    children = _by_parent()
     found = children.pop(ancestor, [])
     for pid, _ in found:
         found.extend(children.pop(pid, []))
