@@ -59,6 +59,18 @@ pytest_test(
 )
 
 pytest_test(
+    name = "torchrun_test",
+    size = "large",
+    srcs = [
+        "test_consolidate.py",
+        "test_elastic.py",
+        "test_torchrun.py",
+    ],
+    slow = True,
+    deps = [":conftest"],
+)
+
+pytest_test(
     name = "device_test",
     timeout = "long",
     srcs = ["test_gpu.py"],

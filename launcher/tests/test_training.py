@@ -43,12 +43,19 @@ torch.distributed.destroy_process_group()
         pytest.param(
             FABRIC, "--fabric-launch train.py --launch", "float32", id="fabric.launch", marks=pytest.mark.slow
         ),
+        pytest.param(
+            FABRIC.replace("Fabric()", "Fabric(devices=2)"),
+            "--standalone train.py --launch",
+            "float32",
+            id="fabric.launch under torchrun's flags",
+            marks=pytest.mark.slow,
+        ),
         pytest.param(TORCHRUN, "train.py", "float32", id="torchrun"),
     ],
 )
 def test_an_unchanged_script_trains(box, body, typed, dtype):
     box.script(MODEL + body)
-    result = box.run("--devices=2", *typed.split())
+    result = box.run("--nproc-per-node=2" if "--standalone" in typed else "--devices=2", *typed.split())
     assert result.returncode == 0, result.stderr
     trained = [(float(weight), kind) for weight, kind in re.findall(r"trained (\S+) torch\.(\w+)", result.stdout)]
     assert trained == [(pytest.approx(2 * (1 - 0.8**10), rel=1e-5), dtype)] * 2

@@ -18,10 +18,10 @@ _MASKS = {"cuda": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}
 
 @dataclasses.dataclass(frozen=True)
 class Devices:
-    """The chosen devices, as torch spells them, and the same choice as Fabric reads it from LT_DEVICES."""
+    """The chosen devices, as torch spells them, and the same choice as Fabric reads it from LT_DEVICES, if set."""
 
     names: tuple[str, ...]
-    for_fabric: str
+    for_fabric: str | None
 
 
 def choose_devices(accelerator: Accelerator | None, spec: str, node: Node, environment: Mapping[str, str]) -> Devices:
@@ -53,6 +53,19 @@ def choose_devices(accelerator: Accelerator | None, spec: str, node: Node, envir
     return Devices(tuple(f"{kind}:{index}" for index in indices), for_fabric)
 
 
+def count_processes(spec: str, environment: Mapping[str, str]) -> Devices:
+    """Resolves `--nproc-per-node`. A count says nothing of devices: the script chooses."""
+    text = spec.strip().lower()
+    if re.fullmatch(r"\d{1,9}", text) and 1 <= int(text) <= MAX_RANKS:
+        return Devices(("any",) * int(text), None)
+    if text not in ("auto", "cpu", "gpu", "npu"):
+        raise UserError(f"--nproc-per-node must be from 1 to {MAX_RANKS}, or auto, cpu, gpu or npu, not {spec!r}")
+    kind, present = _detect(text, environment, "--nproc-per-node")
+    if kind == "cpu":
+        return Devices(("cpu",) * len(os.sched_getaffinity(0)), None)
+    return Devices(tuple(f"{kind}:{index}" for index in range(present)), None)
+
+
 def _parse_devices(spec: str) -> int | list[int] | str:
     """A count, a list of indices, "auto" or "-1"."""
     text = spec.strip().lower()
@@ -81,7 +94,7 @@ def parse_indices(text: str) -> list[int] | None:
     return list(map(int, entries)) if all(re.fullmatch(r"\s*\d{1,9}\s*", entry) for entry in entries) else None
 
 
-def _detect(accelerator: Accelerator | None, environment: Mapping[str, str]) -> tuple[str, int]:
+def _detect(accelerator: str | None, environment: Mapping[str, str], flag: str = "--accelerator") -> tuple[str, int]:
     if accelerator == "tpu":
         raise UserError("--accelerator tpu is not supported: torch_xla starts its own processes; run the script itself")
     if accelerator == "mps":
@@ -96,7 +109,7 @@ def _detect(accelerator: Accelerator | None, environment: Mapping[str, str]) -> 
                 return kind, present
             if not detect:
                 note = _mask_note(kind, environment)
-                raise UserError(f"--accelerator {accelerator}: no such device is visible{note}; try --accelerator cpu")
+                raise UserError(f"{flag} {accelerator}: no such device is visible{note}; try {flag} cpu")
     if not detect and accelerator != "cpu":
         raise UserError(f"unknown accelerator {accelerator!r}; use cpu, gpu, cuda, npu or auto")
     return "cpu", 0

@@ -4,10 +4,13 @@ import contextlib
 import dataclasses
 import fcntl
 import os
+import shutil
 import sys
 
+from treadle_common.errors import UserError
 from treadle_launcher import ports
-from treadle_launcher.outcome import Outcome, conclude, notice
+from treadle_launcher.log_layout import Logs
+from treadle_launcher.outcome import Outcome, conclude, say
 from treadle_launcher.plan import LaunchPlan
 from treadle_launcher.signals import Signals
 from treadle_launcher.supervisor import signalled, supervise
@@ -26,17 +29,27 @@ def launch(plan: LaunchPlan) -> Outcome:
     for stream in filter(None, (sys.stdout, sys.stderr)):
         stream.flush()
     with contextlib.ExitStack() as resources:
-        inbox = resources.enter_context(Signals())
-        if plan.node_rank == 0:
+        inbox = resources.enter_context(Signals(plan.stop_signals))
+        for note in plan.notes:
+            say(note)
+        if plan.node_rank == 0 and not plan.rendezvous:
             plan = dataclasses.replace(plan, main_port=resources.enter_context(ports.reserved(plan.main_port)))
+        if plan.torchrun_logs:
+            _make_log_folder(plan.torchrun_logs, resources)
         cluster = None
         if plan.num_nodes > 1:
-            from treadle_launcher.cluster import Cluster  # One node should not pay for its imports.
+            # One node should not pay for their imports.
+            from treadle_launcher.cluster import Cluster
+            from treadle_launcher.elastic import ElasticCluster
 
-            cluster = resources.enter_context(contextlib.closing(Cluster(plan, inbox)))
+            kind = ElasticCluster if plan.rendezvous else Cluster
+            cluster = resources.enter_context(contextlib.closing(kind(plan, inbox)))
         restarts = 0
         while True:
-            incidents = cluster.join(restarts) if cluster else []
+            incidents = []
+            if cluster:
+                incidents = cluster.join(restarts)
+                plan, restarts = cluster.plan, cluster.restarts
             inbox.take()
             if not incidents and not inbox.stop:
                 incidents = supervise(plan, restarts, inbox, cluster)
@@ -44,12 +57,29 @@ def launch(plan: LaunchPlan) -> Outcome:
                     incidents = cluster.compare_notes(incidents)
             if inbox.stop:
                 incidents.append(signalled(inbox.stop))
-            outcome = conclude(incidents, restarts)
-            aborted = inbox.typed or any(incident.kind == "aborted" for incident in incidents)
-            if not incidents or aborted or restarts == plan.max_restarts:
+            resized = [incident for incident in incidents if incident.kind == "resized"]
+            outcome = conclude([incident for incident in incidents if incident not in resized], restarts)
+            if not incidents or inbox.typed or any(incident.kind == "aborted" for incident in incidents):
                 return outcome
-            restarts += 1
-            print(outcome.report, notice(f"restart {restarts} of {plan.max_restarts}"), sep="\n", file=sys.stderr)
+            if resized:  # Whatever else went wrong may have been its effect, and otherwise will happen again.
+                say(f"{resized[0].summary}; the ranks start again")
+            elif restarts == plan.max_restarts:
+                return outcome
+            else:
+                restarts += 1
+                print(outcome.report, file=sys.stderr)
+                say(f"restart {restarts} of {plan.max_restarts}")
+
+
+def _make_log_folder(logs: Logs, resources: contextlib.ExitStack) -> None:
+    try:
+        logs.folder.mkdir(0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"--log-dir: cannot write {logs.folder}: {error.strerror}") from error
+    if logs.temporary:
+        resources.callback(shutil.rmtree, logs.folder, ignore_errors=True)
+    elif any(logs.redirects + logs.tee):
+        say(f"the logs are in {logs.folder}")
 
 
 def _fill_standard_descriptors() -> None:

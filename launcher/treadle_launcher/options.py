@@ -36,6 +36,19 @@ Prefix = Literal["all", "others", "none"]
 
 MAX_NODES = 4096
 
+FABRIC_FLAGS = (
+    "accelerator",
+    "strategy",
+    "devices",
+    "num_nodes",
+    "node_rank",
+    "main_address",
+    "main_port",
+    "precision",
+)
+# torchrun has these too, but they do not choose its conventions.
+SHARED_FLAGS = ("node_rank", "module", "no_python", "log_dir", "max_restarts", "shutdown_timeout")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
@@ -43,6 +56,9 @@ class Options:
 
     The first eight flags are `fabric run`'s, and also count after SCRIPT, up to a `--`.
     Everything else after SCRIPT is the script's.
+
+    The flags from --nproc-per-node to --logs-specs are torchrun's. With any of them its conventions hold:
+    all that follows SCRIPT is the script's, it may call fabric.launch(), and its lines have no prefix.
     """
 
     accelerator: Accelerator | None = flag(
@@ -91,13 +107,71 @@ class Options:
         minimum=0.1,
         metavar="SECONDS",
     )
-    shutdown_timeout: float = flag(
-        "How long ranks get between the request to stop and SIGKILL.", default=10.0, minimum=0, metavar="SECONDS"
+    shutdown_timeout: float | None = flag(
+        "How long ranks get between the request to stop and SIGKILL. Default: 10, or 30 with torchrun's flags.",
+        default=None,
+        minimum=0,
+        metavar="SECONDS",
     )
     join_timeout: float = flag("How long to wait for the other nodes.", default=900.0, minimum=1, metavar="SECONDS")
     heartbeat_timeout: float = flag(
         "How long a node may be silent before it counts as lost.", default=30.0, minimum=2, metavar="SECONDS"
     )
+
+    nproc_per_node: str | None = flag(
+        "The ranks of this node: a count, or one for each gpu, npu or cpu; auto takes the first kind that there is.",
+        default=None,
+        metavar="N",
+    )
+    nnodes: str | None = flag("How many machines, or MIN:MAX for an elastic job.", default=None, metavar="N")
+    standalone: bool = flag("One node, on a free port.", default=False)
+    master_addr: str | None = flag("Where node 0 is, in a static rendezvous.", default=None, metavar="HOST")
+    master_port: int | None = flag(
+        "The port on node 0. Default: a free one for one node, else 29500.", default=None, minimum=0, maximum=65535
+    )
+    rdzv_backend: str | None = flag(
+        "static (the default), or one of torch's rendezvous backends, such as c10d.", default=None, metavar="NAME"
+    )
+    rdzv_endpoint: str | None = flag("Where the nodes meet.", default=None, metavar="HOST:PORT")
+    rdzv_id: str | None = flag("The job's name, the same on all nodes.", default=None, metavar="ID")
+    rdzv_conf: str | None = flag(
+        "The backend's settings, such as last_call_timeout=5.", default=None, metavar="KEY=VALUE,..."
+    )
+    local_addr: str | None = flag("Where the others reach this node.", default=None, metavar="HOST")
+    role: str | None = flag("The ROLE_NAME of this node's ranks.", default=None, metavar="NAME")
+    redirects: str | None = flag(
+        "The streams that go to log files: 1 stdout, 2 stderr, 3 both, or by local rank, as in 0:1,1:3.",
+        default=None,
+        short="r",
+        metavar="STREAMS",
+    )
+    tee: str | None = flag(
+        "The streams that go to log files and to the console.", default=None, short="t", metavar="STREAMS"
+    )
+    local_ranks_filter: str | None = flag("Show only these local ranks' output.", default=None, metavar="RANKS")
+    duplicate_stdout_filters: str | None = flag(
+        "Copy the teed lines that hold one of these to filtered_stdout.log.", default=None, metavar="TEXT,..."
+    )
+    duplicate_stderr_filters: str | None = flag("The same for stderr.", default=None, metavar="TEXT,...")
+    signals_to_handle: str | None = flag(
+        "More signals that end the job as SIGTERM does, such as SIGUSR1.", default=None, metavar="NAME,..."
+    )
+    virtual_local_rank: bool = flag("Show each rank only its own GPU, with LOCAL_RANK 0.", default=False)
+    run_path: bool = flag("SCRIPT is a Python file, whatever -m and --no-python say.", default=False)
+    start_method: Literal["spawn", "fork", "forkserver"] | None = flag(
+        "With any of these, each rank is a new interpreter.", default=None
+    )
+    monitor_interval: float | None = flag(
+        "Any interval is met, as a rank's end is noticed at once.", default=None, minimum=0, metavar="SECONDS"
+    )
+    numa_binding: str | None = flag("Not supported; see --bind-cores.", default=None, metavar="MODE")
+    event_log_handler: str | None = flag("Only null is supported.", default=None, metavar="NAME")
+    logs_specs: str | None = flag("Only default is supported.", default=None, metavar="NAME")
+
+    @property
+    def is_torchrun(self) -> bool:
+        """Whether torchrun's conventions hold."""
+        return any(getattr(self, name) is not None and getattr(self, name) is not False for name in TORCHRUN_FLAGS)
 
     def __post_init__(self) -> None:
         # The flag parser has checked the bounds for the command line, but not for Python callers, and not for NaN.
@@ -105,6 +179,24 @@ class Options:
             value, (low, high) = getattr(self, field.name), field.metadata["bounds"]
             if value is not None and low is not None and not low <= value <= (value if high is None else high):
                 allowed = f"at least {low}" if high is None else f"from {low} to {high}"
-                raise UserError(f"--{field.name.replace('_', '-')} must be {allowed}, not {value}")
-        if self.no_python and (self.module or self.python):
+                raise UserError(f"{spell(field.name)} must be {allowed}, not {value}")
+        if self.no_python and (self.module or self.python) and not self.run_path:
             raise UserError(f"--no-python cannot go with {'-m' if self.module else '--python'}; drop one of them")
+        if self.devices != "1" and (self.nproc_per_node is not None or self.virtual_local_rank):
+            other = "--virtual-local-rank" if self.virtual_local_rank else "--nproc-per-node"
+            raise UserError(f"{other} cannot go with --devices; drop one of them")
+        if self.numa_binding:
+            raise UserError("--numa-binding is not supported; --bind-cores pins each rank to neighbouring cores")
+        if self.event_log_handler not in (None, "null"):
+            raise UserError("--event-log-handler is not supported: the launcher makes no torchelastic events; drop it")
+        if self.logs_specs not in (None, "default"):
+            raise UserError("--logs-specs plugins are not supported; use --log-dir, --redirects and --tee")
+
+
+_NAMES = [field.name for field in dataclasses.fields(Options)]
+TORCHRUN_FLAGS = tuple(_NAMES[_NAMES.index("nproc_per_node") :])
+
+
+def spell(name: str) -> str:
+    """A field's flag."""
+    return "--" + name.replace("_", "-")

@@ -3,11 +3,16 @@
 import dataclasses
 import re
 import signal
+import socket
+import sys
+import time
 from collections.abc import Sequence
 from typing import Literal
 
 PROGRAM = "treadle-run"
 STALL_EXIT_CODE = 124  # As timeout(1).
+
+Kind = Literal["failed", "stopped", "stalled", "resized", "aborted"]
 
 # What gloo, NCCL and the store say in a rank whose peer has died.
 _LOST_PEER = (
@@ -41,6 +46,7 @@ class Incident:
 
     Attributes:
       kind: `failed` and `stopped` are a rank's, by itself or at the launcher's hand. `stalled` is the job's.
+        `resized` is a node's coming to or leaving an elastic job, which starts again and counts no restart.
         `aborted` is an end from outside (a signal, a lost node, a closed stdout), which no restart follows.
       time: by the wall clock, which is all that nodes have in common.
       host: where it happened.
@@ -50,13 +56,18 @@ class Incident:
       detail: a traceback or a stack.
     """
 
-    kind: Literal["failed", "stopped", "stalled", "aborted"]
+    kind: Kind
     time: float
     host: str
     exit_code: int
     summary: str
     rank: int | None = None
     detail: str = ""
+
+
+def job_incident(kind: Kind, exit_code: int, summary: str) -> Incident:
+    """One that happens here and now, and is no rank's."""
+    return Incident(kind=kind, time=time.time(), host=socket.gethostname(), exit_code=exit_code, summary=summary)
 
 
 def first_cause(incidents: Sequence[Incident]) -> Incident:
@@ -99,6 +110,11 @@ def conclude(incidents: Sequence[Incident], restarts: int) -> Outcome:
 def notice(message: str) -> str:
     """A line that is the launcher's own."""
     return f"{PROGRAM}: {message}"
+
+
+def say(message: str) -> None:
+    """Prints a notice, while no rank is running."""
+    print(notice(message), file=sys.stderr, flush=True)
 
 
 def signal_name(number: int) -> str:

@@ -2,9 +2,12 @@
 
 import dataclasses
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 
+from treadle_launcher.log_layout import Logs
+from treadle_launcher.meeting import Rendezvous
 from treadle_launcher.options import Prefix
 
 
@@ -14,7 +17,8 @@ class Rank:
 
     Attributes:
       rank: its index in the whole job.
-      device: as torch spells it: `cpu`, `cuda:1`, `npu:0`. Under the dp strategy, a list of them.
+      device: as torch spells it: `cpu`, `cuda:1`, `npu:0`. Under the dp strategy, a list of them. `any` if
+        the script chooses.
       cores: the CPUs that it is pinned to; empty if it is not pinned.
       variables: what it gets on top of the plan's environment, but for those that `LaunchPlan.variables` adds.
     """
@@ -36,6 +40,10 @@ class LaunchPlan:
       ranks: this node's processes.
       main_port: 0 if `launch` is to find a free one.
       rank_filter: the ranks whose output is shown, or None for all.
+      rendezvous: set if the nodes learn their ranks only as they meet. The plan is then that of node 0 of the most.
+      torchrun_logs: set under torchrun's conventions, in place of `log_dir`.
+      stop_signals: more signals that end the job.
+      notes: what the user is told at the start.
 
     The other fields mean what they do in `Options`.
     """
@@ -56,16 +64,41 @@ class LaunchPlan:
     shutdown_timeout: float
     join_timeout: float
     heartbeat_timeout: float
+    rendezvous: Rendezvous | None = None
+    torchrun_logs: Logs | None = None
+    stop_signals: tuple[int, ...] = ()
+    notes: tuple[str, ...] = ()
 
     @property
     def world_size(self) -> int:
         """The number of ranks on all nodes."""
-        return self.num_nodes * len(self.ranks)
+        return int(self.ranks[0].variables["WORLD_SIZE"])
 
     @property
     def command(self) -> list[str]:
         """Each rank's command line."""
         return [self.interpreter, "-u", *self.arguments] if self.interpreter else list(self.arguments)
+
+    def local_rank(self, rank: Rank) -> int:
+        """The rank's index on this node."""
+        return rank.rank - self.ranks[0].rank
+
+    def among(self, nodes: Sequence[tuple[str, int]]) -> "LaunchPlan":
+        """The plan with its ranks numbered, given each node's role and count of ranks."""
+        role = nodes[self.node_rank][0]
+        counts = [count for _, count in nodes]
+        in_role = [count if other == role else 0 for other, count in nodes]
+        shared = {"GROUP_RANK": self.node_rank, "GROUP_WORLD_SIZE": len(nodes), "LOCAL_WORLD_SIZE": len(self.ranks)}
+        shared |= {"WORLD_SIZE": sum(counts), "ROLE_WORLD_SIZE": sum(in_role)}
+        if "LT_DEVICES" in self.ranks[0].variables:
+            shared["LT_NUM_NODES"] = len(nodes)
+        first, first_in_role = sum(counts[: self.node_rank]), sum(in_role[: self.node_rank])
+        ranks = []
+        for local, rank in enumerate(self.ranks):
+            numbers = shared | {"RANK": first + local, "ROLE_RANK": first_in_role + local}
+            variables = {**rank.variables, **{name: str(number) for name, number in numbers.items()}}
+            ranks.append(dataclasses.replace(rank, rank=first + local, variables=MappingProxyType(variables)))
+        return dataclasses.replace(self, ranks=tuple(ranks), num_nodes=len(nodes))
 
     def variables(self, rank: Rank, restarts: int = 0) -> dict[str, str]:
         """All that a rank gets on top of `environment`."""
@@ -76,7 +109,10 @@ class LaunchPlan:
             "TORCHELASTIC_MAX_RESTARTS": str(self.max_restarts),
             "TORCHELASTIC_RESTART_COUNT": str(restarts),
         }
-        if self.log_dir:
+        if self.torchrun_logs:
+            folder = self.torchrun_logs.rank_folder(self.local_rank(rank), restarts)
+            variables["TORCHELASTIC_ERROR_FILE"] = str(folder / "error.json")
+        elif self.log_dir:
             variables["TORCHELASTIC_ERROR_FILE"] = str(self.log_dir / f"rank{rank.rank}.error.json")
         return variables
 
@@ -88,6 +124,9 @@ class LaunchPlan:
             f"command: {shlex.join(self.command)}",
             f"node {self.node_rank} of {self.num_nodes}, with {len(self.ranks)} of {self.world_size} ranks",
         ]
+        if self.rendezvous:
+            lines.append("the rendezvous will decide the number of nodes, the ranks, MASTER_ADDR and MASTER_PORT")
+        lines += self.notes
         for rank, own in zip(self.ranks, each, strict=True):
             lines.append(f"rank {rank.rank}: device {rank.device}, cores {','.join(map(str, rank.cores)) or 'any'}")
             lines += [f"  {name}={value}" for name, value in sorted(own.items()) if name not in shared]

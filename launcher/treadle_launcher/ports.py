@@ -31,7 +31,7 @@ def reserved(port: int) -> Iterator[int]:
                 if not port:
                     continue
                 problem = "is in use" if error.errno == errno.EADDRINUSE else f"cannot be used ({error.strerror})"
-                raise UserError(f"port {port} {problem}; choose another with --main-port") from error
+                raise UserError(f"port {port} {problem}; choose another with --main-port or --master-port") from error
             yield candidate
             return
     raise TreadleError(f"no port from {_CANDIDATES[0]} to {_CANDIDATES[-1]} is free; name one with --main-port")

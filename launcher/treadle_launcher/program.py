@@ -34,13 +34,13 @@ def resolve(
     if not command:
         raise UserError("name a script to run; see --help")
     script, *arguments = command
-    if options.no_python:
+    if options.no_python and not options.run_path:
         program = _executable(script, environment) or _executable(os.path.join(".", script), environment)
         if not program:
             raise UserError(f"cannot run {script}: it is not an executable file, here or on PATH")
         return None, (program, *arguments)
     interpreter = _interpreter(options, environment)
-    if options.module:
+    if options.module and not options.run_path:
         _check_module(script, interpreter, environment)
         return interpreter, ("-m", script, *arguments)
     if not os.path.exists(script):

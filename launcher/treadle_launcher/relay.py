@@ -10,16 +10,17 @@ import dataclasses
 import errno
 import os
 import selectors
-import socket
 import termios
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from treadle_common.errors import UserError
 from treadle_launcher import console
 from treadle_launcher.outcome import notice
 from treadle_launcher.plan import LaunchPlan
+from treadle_launcher.routes import LineFilter, Route
 
 _CHUNK_BYTES = 1 << 16
 _TAIL_BYTES = 1 << 16
@@ -32,7 +33,7 @@ class _Stream:
     descriptor: int  # The launcher's own that it stands for: 1 or 2.
     prefix: bytes
     writer: console.LineWriter | None
-    log: int | None
+    logs: dict[int, Callable[[bytes], bytes]]  # Each file's descriptor, and its part of a chunk.
     tail: bytes = b""
     line_started_at: float | None = None
     """When the unfinished line that is held back began."""
@@ -57,20 +58,20 @@ class Relay:
         self._finishing = self._collecting_stacks = self._writing = False
         self._active_at = time.monotonic()
 
-    def connect(self, rank: int, descriptor: int) -> int:
+    def connect(self, rank: int, descriptor: int, route: Route) -> int:
         """Returns a new descriptor, for the caller to close, that a rank can use as its stdout (1) or stderr (2)."""
-        plan, screen = self._plan, self._screens[descriptor]
-        prefix = b""
-        if plan.prefix == "all" or (plan.prefix == "others" and rank):
-            prefix = (f"[rank {rank} {socket.gethostname()}] " if plan.num_nodes > 1 else f"[rank {rank}] ").encode()
-        shown = plan.rank_filter is None or rank in plan.rank_filter
-        if plan.world_size == 1 and shown and not (prefix or plan.log_dir or plan.stall_timeout):
+        plan, screen, shown, prefix = self._plan, self._screens[descriptor], route.shown, route.prefix
+        if plan.world_size == 1 and shown and not (prefix or route.log or plan.stall_timeout):
             return os.dup(descriptor)
-        log = self._open_log(rank, descriptor)
+        logs: dict[int, Callable[[bytes], bytes]] = {}
+        if route.log:
+            logs[self._open_log(route.log)] = bytes
+        if route.filtered_log:
+            logs[self._open_log(route.filtered_log)] = LineFilter(route)
         live = shown and rank == min(plan.rank_filter or [0])
         source, sink = _open_terminal() if live and screen.is_terminal else os.pipe()
         writer = console.LineWriter(descriptor, screen, prefix, live) if shown else None
-        self._streams[rank, descriptor] = _Stream(self._owned(source), descriptor, prefix, writer, log)
+        self._streams[rank, descriptor] = _Stream(self._owned(source), descriptor, prefix, writer, logs)
         self.resize()
         return sink
 
@@ -122,10 +123,7 @@ class Relay:
         if not self._thread.is_alive():
             os.close(descriptor)
 
-    def _open_log(self, rank: int, descriptor: int) -> int | None:
-        if not self._plan.log_dir:
-            return None
-        path = self._plan.log_dir / f"rank{rank}.{'stdout' if descriptor == 1 else 'stderr'}.log"
+    def _open_log(self, path: Path) -> int:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             return self._owned(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666))
@@ -175,12 +173,12 @@ class Relay:
                 stream.line_started_at = None if data.endswith(b"\n") else self._active_at
         if stream.descriptor == 2:
             stream.tail = (stream.tail + data)[-_TAIL_BYTES:]
-        if stream.log is not None:
+        for log, select in list(stream.logs.items()):
             try:
-                console.write_all(stream.log, data)
+                console.write_all(log, select(data))
             except OSError as error:
-                stream.log = None
-                self._notices.append(f"a log in {self._plan.log_dir} is cut short: {error.strerror}")
+                del stream.logs[log]
+                self._notices.append(f"a log file is cut short: {error.strerror}")
         if stream.writer and not (self._collecting_stacks and stream.descriptor == 2):
             self._writing = True
             with self._console():

@@ -7,7 +7,9 @@ import signal
 import threading
 from collections.abc import Iterator
 
-STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+from treadle_common.errors import UserError
+
+_STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 FORWARDED = (signal.SIGUSR1, signal.SIGUSR2)
 
 _TYPED = {signal.SIGINT, signal.SIGQUIT}
@@ -18,12 +20,14 @@ class Signals:
     """Takes over the handlers while entered. Outside the main thread, where Python allows none, it receives nothing.
 
     Attributes:
+      stopping: the signals that ask the job to end.
       stop: the first signal that asked the job to end.
       impatient: whether Ctrl-C has followed it.
       typed: whether Ctrl-C has gone straight to a rank that shares the terminal.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, also_stopping: tuple[int, ...] = ()) -> None:
+        self.stopping = {*_STOPPING, *also_stopping}
         self.stop: int | None = None
         self.impatient = self.typed = False
         self._received: collections.deque[int] = collections.deque()
@@ -32,7 +36,7 @@ class Signals:
 
     def __enter__(self) -> "Signals":
         if threading.current_thread() is threading.main_thread():
-            for number in (*STOPPING, *FORWARDED, signal.SIGTSTP, signal.SIGWINCH):
+            for number in {*self.stopping, *FORWARDED, signal.SIGTSTP, signal.SIGWINCH}:
                 if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                     previous = signal.signal(number, lambda number, _: self._received.append(number))
                     self._handlers.callback(signal.signal, number, previous or signal.SIG_DFL)
@@ -50,7 +54,7 @@ class Signals:
                 self._received.append(info.si_signo)
         taken = [self._received.popleft() for _ in range(len(self._received))]
         for number in taken:
-            if number in STOPPING:
+            if number in self.stopping:
                 # Only Ctrl-C hurries: schedulers and timeout(1) send SIGTERM twice, and mean it once.
                 self.impatient |= self.stop is not None and number == signal.SIGINT
                 self.stop = self.stop or number
@@ -70,6 +74,15 @@ class Signals:
             self.take()
             self._sharing_terminal = False
             signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+
+
+def named(names: str | None) -> tuple[int, ...]:
+    """Those of `--signals-to-handle`."""
+    catchable = {each.name: each for each in signal.Signals if each not in (signal.SIGKILL, signal.SIGSTOP)}
+    try:
+        return tuple(catchable[name.upper()] for name in (names or "").replace(",", " ").split())
+    except KeyError as error:
+        raise UserError(f"--signals-to-handle: {error} is no signal that can be handled; write SIGUSR1, say") from error
 
 
 def suspend() -> None:

@@ -5,14 +5,13 @@ import errno
 import math
 import select
 import signal
-import socket
 import time
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from treadle_common.errors import UserError
 from treadle_common.process_tree import ProcessTree, ask
-from treadle_launcher import signals
-from treadle_launcher.outcome import STALL_EXIT_CODE, Incident, signal_name
+from treadle_launcher import routes, signals
+from treadle_launcher.outcome import STALL_EXIT_CODE, Incident, job_incident, signal_name
 from treadle_launcher.plan import LaunchPlan
 from treadle_launcher.relay import Relay
 from treadle_launcher.worker import Worker
@@ -33,11 +32,7 @@ def supervise(plan: LaunchPlan, restarts: int, inbox: signals.Signals, cluster: 
 
 def signalled(number: int) -> Incident:
     """The incident of the launcher's being asked to end."""
-    return _incident("aborted", 128 + number, "")
-
-
-def _incident(kind: Literal["stalled", "aborted"], exit_code: int, summary: str) -> Incident:
-    return Incident(kind=kind, time=time.time(), host=socket.gethostname(), exit_code=exit_code, summary=summary)
+    return job_incident("aborted", 128 + number, "")
 
 
 class _Attempt:
@@ -65,7 +60,10 @@ class _Attempt:
             with contextlib.ExitStack() as until_started:
                 children = []
                 for worker in self._workers:
-                    stdout, stderr = (self._relay.connect(worker.rank, descriptor) for descriptor in (1, 2))
+                    stdout, stderr = (
+                        self._relay.connect(worker.rank, each, routes.route(plan, worker.planned, each, restarts))
+                        for each in (1, 2)
+                    )
                     children.append(worker.prepare(stdout, stderr, restarts, until_started))
                 self._tree = ProcessTree(children)
         except OSError as error:
@@ -109,7 +107,9 @@ class _Attempt:
             self._kill()
 
     def _on_signal(self, number: int) -> None:
-        if number in signals.STOPPING and not self._interrupted:
+        if number in self._inbox.stopping:
+            if self._interrupted:
+                return
             self._interrupted = True
             self._incidents.append(signalled(number))
             hint = " (Ctrl-C again kills them now)" if number == signal.SIGINT else ""
@@ -135,9 +135,12 @@ class _Attempt:
         if self._stop_at == math.inf:
             if elsewhere == "stalled" or self._is_stalled(now):
                 summary = f"stalled: no rank printed anything for {self._plan.stall_timeout:g} s (--stall-timeout)"
-                self._incidents.append(_incident("stalled", STALL_EXIT_CODE, summary))
+                self._incidents.append(job_incident("stalled", STALL_EXIT_CODE, summary))
                 self._relay.collect_stacks()
                 self._stop(signal.SIGABRT, self._workers)
+            elif elsewhere == "growing":
+                self._incidents.append(job_incident("resized", 1, "another node is joining"))
+                self._stop(signal.SIGTERM, self._workers)
             elif elsewhere or self._output_failed() or any(worker.failed for worker in self._workers):
                 self._stop_at = now + _SETTLE_SECONDS
         elif now >= self._stop_at:
@@ -156,7 +159,7 @@ class _Attempt:
             if error.errno == errno.EPIPE:
                 self._incidents.append(signalled(signal.SIGPIPE))
             else:
-                self._incidents.append(_incident("aborted", 1, f"cannot write the ranks' output: {error.strerror}"))
+                self._incidents.append(job_incident("aborted", 1, f"cannot write the ranks' output: {error.strerror}"))
         return error is not None
 
     def _stop(self, number: int, workers: list[Worker]) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import resource
 import signal
 import socket
@@ -19,6 +20,7 @@ class Worker:
     """A rank of one attempt. `resources` closes what it opens.
 
     Attributes:
+      planned: its part of the plan.
       pid: set by whoever starts it.
       code: its return code (-N for signal N), once it has exited.
       ended_at: when its script was over, which may be well before the process is.
@@ -34,7 +36,7 @@ class Worker:
         # Only the terminal's foreground group may read from it, so a lone rank stays in the launcher's.
         self.shares_terminal = plan.world_size == 1 and os.isatty(0)
         self._plan = plan
-        self._planned = rank
+        self.planned = rank
         self._resources = resources
         self._reports: int | None = None
         self._report = b""
@@ -43,7 +45,7 @@ class Worker:
     def prepare(self, stdout: int, stderr: int, restarts: int, until_started: contextlib.ExitStack) -> Child:
         """Says how to start the process. `until_started` closes the descriptors that only the process needs."""
         stdin = os.dup(0) if self.rank == 0 else os.open(os.devnull, os.O_RDONLY)
-        environment = {**self._plan.environment, **self._plan.variables(self._planned, restarts)}
+        environment = {**self._plan.environment, **self._plan.variables(self.planned, restarts)}
         keep: tuple[int, ...] = ()
         if self._plan.interpreter:
             self._reports, report = os.pipe()
@@ -52,10 +54,15 @@ class Worker:
             keep = (report,)
             environment["TREADLE_REPORT_FD"] = str(report)
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, [_RANK_SITE, environment.get("PYTHONPATH")]))
+        command = self._plan.command
+        if logs := self._plan.torchrun_logs:
+            local_rank = self._plan.local_rank(self.planned)
+            logs.rank_folder(local_rank, restarts).mkdir(parents=True, exist_ok=True)
+            command = [re.sub(r"\$\{local_rank\}|\$local_rank\b", str(local_rank), each) for each in command]
         for descriptor in (stdin, stdout, stderr, *keep):
             until_started.callback(os.close, descriptor)
         group = os.getpgrp() if self.shares_terminal else 0
-        return Child(self._plan.command, environment, (stdin, stdout, stderr), keep, self._planned.cores, group)
+        return Child(command, environment, (stdin, stdout, stderr), keep, self.planned.cores, group)
 
     @property
     def failed(self) -> bool:
