@@ -1,5 +1,7 @@
 """Launchers that meet by torch's c10d rendezvous on loopback, and come and go."""
 
+import base64
+import pickle
 import signal
 
 import psutil
@@ -101,6 +103,21 @@ def test_below_the_minimum_it_takes_a_restart_to_wait_for_another_node(box, node
     result = box.finish(host)
     assert result.returncode == 1 - restarts
     assert "lost node" in result.stderr
+
+
+@pytest.mark.slow
+def test_a_spare_node_waits_and_ends_with_the_job(box, node, port):
+    from torch.distributed import TCPStore
+
+    box.script(WORLD)
+    launchers = [node(name) for name in ("host", "guest")]
+    box.marks("host-of-2", "guest-of-2")
+    spare, store = node("spare"), TCPStore("127.0.0.1", port)
+    box.until(lambda: pickle.loads(base64.b64decode(store.get("torch.rendezvous.job"))).redundancy_list)
+    box.mark("go")
+    assert [launcher.wait(box.patience) for launcher in launchers] == [0, 0]
+    result = box.finish(spare)
+    assert (result.returncode, result.stdout) == (0, ""), result.stderr
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 
 _PREFIX = "treadle-run/"
 _PARTING_SECONDS = 2.0
+_SPARE_SECONDS = 1.5  # A spare node looks at the store once a second, and must find it there to learn of the end.
 
 
 State = dict[str, Any]
@@ -98,6 +99,8 @@ def _elastic(launcher: _Launcher, config: dict[str, Any], **parameters: Any) -> 
             place = {"node_rank": met.rank, "num_nodes": met.world_size, "main_address": address, "main_port": port}
             _tell({"place": place})
             _mirror(launcher, met.store, met.rank, met.world_size, tend)
+            if launcher.states[launcher.round]["over"] and met.world_size == parameters["max_nodes"]:
+                time.sleep(_SPARE_SECONDS)
     except api.RendezvousGracefulExitError:
         _leave({"spare": True})
     except api.RendezvousClosedError:
