@@ -1,12 +1,16 @@
 """torchrun's command lines, run under the real torchrun and under the launcher."""
 
 import json
+import os
 import re
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
+import treadle_common
+import treadle_launcher
 from treadle_common.errors import UserError
 from treadle_launcher import Options, command_line, make_plan
 from treadle_launcher.options import SHARED_FLAGS, TORCHRUN_FLAGS
@@ -55,6 +59,9 @@ def observe(box, name, lines, environment=None):
 
 def assert_same(box, lines, free, environment=None):
     box.script(RECORD)
+    # The launcher keeps Bazel's runfiles from its ranks, so it is imported from where they point.
+    roots = (Path(package.__file__).resolve().parents[1] for package in (treadle_launcher, treadle_common))
+    box.environment["PYTHONPATH"] = os.pathsep.join(map(str, roots))
     theirs, *their_output = observe(box, "torchrun", lines, environment)
     ours, *our_output = observe(box, "treadle", lines, environment)
     assert sorted(ours) == sorted(theirs) != []
