@@ -1,10 +1,18 @@
-load("@rules_python//python:defs.bzl", "py_binary")
+load("@rules_python//python:defs.bzl", "py_binary", "py_library")
+
+py_library(
+    name = "transformers_peer",
+    srcs = ["transformers_peer.py"],
+    imports = [".."],
+    deps = ["//tools:treadle_common"],
+)
 
 py_binary(
     name = "gpu_run",
     srcs = ["gpu_run.py"],
     data = glob(["shapes/**"]),
     deps = [
+        ":transformers_peer",
         "//npu:cli",
         "//tools:treadle_common",
     ],
@@ -34,5 +42,8 @@ py_binary(
 py_binary(
     name = "speed_table",
     srcs = ["speed_table.py"],
-    deps = ["//npu:cli"],
+    deps = [
+        ":transformers_peer",
+        "//npu:cli",
+    ],
 )

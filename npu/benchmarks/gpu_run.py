@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 import torch
 
-from treadle.bench.transformers_peer import TransformersPeer
+from benchmarks.transformers_peer import TransformersPeer
 from treadle_common import command
 from treadle_common.errors import TreadleError, UserError
 from treadle_common.flags import flag

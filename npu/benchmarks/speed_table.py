@@ -9,10 +9,10 @@ from typing import Literal, get_args
 
 import torch
 
+from benchmarks.transformers_peer import TransformersPeer
 from treadle import LLM
 from treadle.bench.llama_cpp import GGUF_TYPES, LlamaCpp
 from treadle.bench.speed import Bandwidth, Workloads, in_turns
-from treadle.bench.transformers_peer import TransformersPeer
 from treadle.runtime import progress
 from treadle_common import atomic, command
 from treadle_common.flags import flag

@@ -27,10 +27,8 @@ def run(argv: list[str]) -> None:
 
     from treadle.runtime import export, source  # They import torch, which --help should not wait for.
 
-    settings = resolve(
-        Options(**{name: value for name, value in vars(flags).items() if name != "output_dir"}), to_run=False
-    )
-    export.convert(
-        source.open_source(settings.model, settings.revision, settings.vocab_file), flags.output_dir, settings
-    )
+    stated = {name: value for name, value in vars(flags).items() if name != "output_dir"}
+    settings = resolve(Options(**stated), to_run=False)
+    model = source.open_source(settings.model, settings.revision, settings.vocab_file)
+    export.convert(model, flags.output_dir, settings)
     print(flags.output_dir)

@@ -67,15 +67,9 @@ def run(argv: list[str]) -> None:
         host, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(host).is_loopback:
             _log.warning("anyone who can reach %s may use this server; set --api-key", host)
-        placement = runtime.placement
-        _log.info(
-            "the cache's budget is %d bytes, in %d pages; the context is %d tokens",
-            *(
-                placement.cache_bytes,
-                runtime.engine.load().blocks // runtime.settings.plan.attn_dp_size,
-                placement.limits.context,
-            ),
-        )
+        placement, pages = runtime.placement, runtime.engine.load().blocks // runtime.settings.plan.attn_dp_size
+        sizes = placement.cache_bytes, pages, placement.limits.context
+        _log.info("the cache's budget is %d bytes, in %d pages; the context is %d tokens", *sizes)
         _log.info("serving %s at http://%s:%d", config.names[0], f"[{host}]" if ":" in host else host, port)
         server.run([listener])
     if failure := server.jobs.failure:

@@ -37,9 +37,8 @@ class Group:
         """The sum of the members' tensors."""
         if partial.is_cpu:
             # gloo's all_reduce adds in an order that depends on the tensor's size, and so on the batch.
-            return add_in_order(self.all_to_all([partial] * self.size, [partial.numel()] * self.size)).view(
-                partial.shape
-            )
+            parts = self.all_to_all([partial] * self.size, [partial.numel()] * self.size)
+            return add_in_order(parts).view(partial.shape)
         partial = partial.contiguous()
         self._run(distributed.all_reduce, partial)
         return partial

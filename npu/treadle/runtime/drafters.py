@@ -28,8 +28,7 @@ def open_draft_model(settings: Settings, source: Source) -> Source:
     draft = open_source(settings.draft_model_path, None, source.vocab_file, random_weights=settings.random_weights)
     if draft.manifest and draft.is_engine:
         check_engine(draft.folder, draft.manifest, settings.device, settings.backend, Plan())
-    if not settings.random_weights and draft.tokenizer().encode(_SAMPLE, False) != source.tokenizer().encode(
-        _SAMPLE, False
-    ):
+    samples = (each.tokenizer().encode(_SAMPLE, False) for each in (draft, source))
+    if not settings.random_weights and next(samples) != next(samples):
         raise UserError(f"{draft.name} has another tokenizer than {source.name}, so it cannot draft for it")
     return replace(draft, spec=replace(draft.spec, predictor=None))

@@ -48,9 +48,8 @@ class Executor:
                 self.ranks.receive(torch.from_numpy(array), speaker)
         self.is_in_step = False
         tokens, logits = map(np.concatenate, zip(*outputs, strict=True))
-        return Result(
-            logits, dict(zip((at for at, draw in enumerate(step.draws) if draw), tokens.tolist(), strict=True))
-        )
+        drawn = (place for place, draw in enumerate(step.draws) if draw)
+        return Result(logits, dict(zip(drawn, tokens.tolist(), strict=True)))
 
     def tell(self, *message: Any) -> None:
         if self.is_in_step:

@@ -50,13 +50,11 @@ def build(source: Source, output: Path, settings: Settings) -> None:
     precision = Precision(settings, source.dtype)
     specs = [source.spec.shard(precision.shard(rank)) for rank in range(settings.plan.world_size)]
     backend = BACKENDS["cpu"].make(Setup(Limits(1, 1, 1, {}), precision.dtype, threads=threads_for(settings.threads)))
-    _write(
-        source,
-        output,
-        settings,
-        target,
-        lambda: [_packed(spec, source.loader(backend, settings.quant)) for spec in specs],
-    )
+
+    def tensors() -> list[NamedTensors]:
+        return [_packed(spec, source.loader(backend, settings.quant)) for spec in specs]
+
+    _write(source, output, settings, target, tensors)
 
 
 def _converted(source: Source, settings: Settings, calibrated: Mapping[Linear, Quantized]) -> NamedTensors:
@@ -66,9 +64,9 @@ def _converted(source: Source, settings: Settings, calibrated: Mapping[Linear, Q
     for weight in source.spec.weights():
         if isinstance(weight, VectorSpec):
             yield weight.name, tensors.floats(weight.name, weight.shape)
-    for (linear, format), matrix in {
-        (linear, m.format(precision.scheme)): m for linear, m in _linears(source.spec)
-    }.items():
+    # A tied head and embedding are written once, unless their formats differ.
+    distinct = {(linear, matrix.format(precision.scheme)): matrix for linear, matrix in _linears(source.spec)}
+    for (linear, format), matrix in distinct.items():
         name = f"{linear.name}.weight"
         if format:
             # No text passes through an MTP layer, or fits the head.

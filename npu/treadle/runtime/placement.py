@@ -60,10 +60,8 @@ def place(models: Sequence[tuple[Spec, Precision]], settings: Settings, where: R
             f"the model is too big for the memory: its weights need {_format_bytes(weight_bytes)}, and "
             f"{_format_bytes(memory)} is available; use {cure}a smaller model"
         )
-    block_bytes, context = (
-        precision.block_bytes(c for each, _ in models for c in each.state()),
-        context_for(settings, spec),
-    )
+    block_bytes = precision.block_bytes(cache for each, _ in models for cache in each.state())
+    context = context_for(settings, spec)
     if device.type == "cpu":
         whole = len(block_bytes) * sequence_bytes(block_bytes, context, settings.max_step_tokens)
         usual = min(spare // 2, max(whole, _DEFAULT_CACHE_BYTES))
@@ -93,9 +91,8 @@ def report(placement: Placement, spec: Spec, settings: Settings, backend: AnyBac
     is_plain = settings.backend == "reference"
     if backend.fallbacks and not is_plain:
         parts.append(f"in plain torch: {', '.join(sorted(backend.fallbacks))}")
-    _log.log(
-        logging.INFO if is_plain or (backend.is_tuned and not backend.fallbacks) else logging.WARNING, ", ".join(parts)
-    )
+    is_expected = is_plain or (backend.is_tuned and not backend.fallbacks)
+    _log.log(logging.INFO if is_expected else logging.WARNING, ", ".join(parts))
 
 
 def _format_bytes(size: int) -> str:

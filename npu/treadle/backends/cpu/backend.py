@@ -145,11 +145,8 @@ class CpuBackend(Backend[Buffer, CpuBatch]):
         # A token is quantised once, and then copied for each of its experts.
         inputs = self._inputs_for(gated, x)
         copies = Buffer(pairs, self._buffers, (chosen.numel(), *inputs.data.shape[1:]), inputs.data.dtype)
-        self._emit(
-            ops.gather_bytes(
-                pairs, sources.data, *(rows.data.flatten(1).view(torch.uint8) for rows in (inputs, copies))
-            )
-        )
+        source_bytes, copy_bytes = (rows.data.flatten(1).view(torch.uint8) for rows in (inputs, copies))
+        self._emit(ops.gather_bytes(pairs, sources.data, source_bytes, copy_bytes))
         inner = self._multiply(copies, gated, bands=bands)
         answers = self._multiply(self._inputs_for(down, inner), down, bands=bands)
         out = residual or self._like(x, down.layout.width)
@@ -187,10 +184,8 @@ class CpuBackend(Backend[Buffer, CpuBatch]):
         heads, count = cache.spec, cache.spec.queries
         out = self._like(queries, count * (heads.rank + heads.rotary_dim))
         settings = (angles.rows.heads(2), heads.interleaved, norm.weight, norm.eps)
-        inputs = (queries.heads(count), absorbed.heads(count), latents.data)
-        self._emit(
-            ops.rope_and_cache_latent(*_paging(batch, cache), *settings, *inputs, out.heads(count), cache.tensors[0])
-        )
+        rows = (queries.heads(count), absorbed.heads(count), latents.data, out.heads(count))
+        self._emit(ops.rope_and_cache_latent(*_paging(batch, cache), *settings, *rows, cache.tensors[0]))
         return out
 
     def attend(
@@ -201,7 +196,7 @@ class CpuBackend(Backend[Buffer, CpuBatch]):
         out, totals = self._like(queries, heads.queries * dim), self._like(queries, heads.queries) if lse else None
         inputs = *_paging(batch, cache), queries.heads(queries.shape[1] // keys.shape[2]), keys, values
         scoring = (heads.scale, heads.window, heads.soft_cap, self._attention_scratch)
-        self._emit(ops.attend(*(*inputs, *scoring), out.heads(heads.queries), totals.data if totals else None))
+        self._emit(ops.attend(*inputs, *scoring, out.heads(heads.queries), totals.data if totals else None))
         return out, totals
 
     def gate(
@@ -218,11 +213,7 @@ class CpuBackend(Backend[Buffer, CpuBatch]):
 
     def convolve(self, batch: CpuBatch, x: Buffer, weight: Tensor, cache: Cache[SlotSpec]) -> Buffer:
         out = self._like(x, x.shape[1])
-        self._emit(
-            ops.convolve(
-                batch.sequences, batch.bounds, *batch.tables[cache.group], x.data, weight, cache.tensors[0], out.data
-            )
-        )
+        self._emit(ops.convolve(*_slots(batch, cache), x.data, weight, cache.tensors[0], out.data))
         return out
 
     def delta_rule(self, batch: CpuBatch, qkv: Buffer, gates: Buffer, decay: Decay, cache: Cache[SlotSpec]) -> Buffer:
@@ -230,9 +221,7 @@ class CpuBackend(Backend[Buffer, CpuBatch]):
         _check_head(key_dim)
         out, key_heads = self._like(qkv, heads * value_dim), (qkv.shape[1] - heads * value_dim) // (2 * key_dim)
         inputs = qkv.data, gates.heads(2), decay.rate, decay.bias, key_heads, cache.tensors[0]
-        self._emit(
-            ops.delta_rule(*(batch.sequences, batch.bounds, *batch.tables[cache.group], *inputs), out.heads(heads))
-        )
+        self._emit(ops.delta_rule(*_slots(batch, cache), *inputs, out.heads(heads)))
         return out
 
     def output_rows(self, batch: CpuBatch, x: Buffer) -> Buffer:
@@ -244,12 +233,8 @@ class CpuBackend(Backend[Buffer, CpuBatch]):
         return out
 
     def apply(self, function: RowsFunction, inputs: Sequence[Buffer], outputs: Sequence[RowsSpec]) -> Sequence[Buffer]:
-        made = [
-            Buffer(
-                torch.zeros(1, dtype=torch.int32, device="cpu"), self._buffers, (each.most_rows, each.width), each.dtype
-            )
-            for each in outputs
-        ]
+        counter = functools.partial(torch.zeros, 1, dtype=torch.int32, device="cpu")
+        made = [Buffer(counter(), self._buffers, (each.most_rows, each.width), each.dtype) for each in outputs]
         # Only the memory: a recording that held the `Buffer` would keep their buffers from the next layer.
         sources, targets = ([(rows.count.numpy(), rows.data) for rows in side] for side in (inputs, made))
 
@@ -302,6 +287,10 @@ class CpuBackend(Backend[Buffer, CpuBatch]):
 
 def _paging(batch: CpuBatch, cache: Cache[CacheSpec]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return batch.tokens, batch.positions, *batch.tables[cache.group]
+
+
+def _slots(batch: CpuBatch, cache: Cache[SlotSpec]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    return batch.sequences, batch.bounds, *batch.tables[cache.group]
 
 
 def _check_head(dim: int) -> None:

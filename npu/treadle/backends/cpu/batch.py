@@ -10,12 +10,8 @@ from treadle.backends.step import Limits, Step
 class CpuBatch(Batch):
     def __init__(self, limits: Limits) -> None:
         super().__init__(Step())
-        sizes = [
-            3,
-            *[limits.tokens] * 3,
-            limits.tokens + 1,
-            *[limits.tokens, limits.table_entries] * len(limits.blocks),
-        ]
+        table_sizes = [limits.tokens, limits.table_entries] * len(limits.blocks)
+        sizes = [3, *[limits.tokens] * 3, limits.tokens + 1, *table_sizes]
         tensors = [reserve((size,), torch.int32) for size in sizes]
         counts, self.token_ids, self.positions, self.output_rows, self.bounds, *tables = tensors
         self.tokens, self.outputs, self.sequences = counts.split(1)
