@@ -135,12 +135,16 @@ def test_any_mix_of_arrivals_and_cancellations(seed, states):
     blocks = {state: state.blocks_for(128, chosen["tokens"]) + rng.choice([0, 3, 22]) for state in states}
     engine, _ = start(blocks=blocks, **chosen)
     stems = [rng.choices(range(3), k=80) for _ in range(2)]
-    requests, cancelled = [], set()
-    for _ in range(30):
+    requests, cancelled, call = [], set(), []
+    for left in reversed(range(30)):
         prompt = rng.choice(stems)[: rng.randint(1, 80)] + rng.choices(range(3), k=rng.choice([0, 0, 8]))
         is_scoring = rng.random() < 0.2
         requests.append(Scoring(prompt, rng.random() < 0.3) if is_scoring else Continuation(prompt, rng.randint(1, 40)))
-        engine.add(requests[-1:])
+        call.append(requests[-1])
+        if left and rng.random() < 0.5:
+            continue
+        engine.add(call)
+        call = []
         for _ in range(rng.randint(0, 12)):
             engine.step()
         if rng.random() < 0.2:
@@ -192,6 +196,63 @@ def test_a_long_prompt_goes_in_chunks_behind_the_decodes():
         engine.step()
         assert len(decoding.answer) == steps
     assert [len(step.token_ids) for step in model.steps] == [32, 32, 32, 8]
+
+
+def steps_until_answered(engine, request):
+    engine.add([request])
+    first = engine.steps
+    while not request.answer:
+        assert engine.step()
+    return engine.steps - first
+
+
+HOGS = {
+    "many answers": lambda: [Continuation([1] * 40, 300) for _ in range(64)],
+    "many prompts": lambda: [Continuation([seed] * 300, 9) for seed in range(20)],
+    "a long prompt": lambda: [Continuation(range(900), 9)],
+}
+
+
+@pytest.mark.parametrize("hog", HOGS)
+@pytest.mark.parametrize(
+    "limits", [{}, {"next_n": 8}, {"tokens": 8}, {"blocks": {Paged(): 999, Recurrent(): 20}}, {"pages": 64}], ids=str
+)
+def test_a_short_call_waits_behind_no_other(hog, limits):
+    engine, _ = start(*(hogs := HOGS[hog]()), **{"pages": 999, "context": 1024} | limits)
+    for seed in range(3):
+        for _ in range(3):
+            engine.step()
+        assert steps_until_answered(engine, Continuation([7, seed], 1)) <= 2
+    assert not all(request.done for request in hogs)
+
+
+def test_a_next_turn_counts_as_short_and_passes_a_long_prompt_that_waits():
+    engine, _ = start(Continuation([1] * 500, 1), pages=999, context=1024)
+    finish(engine)
+    for seed in (2, 3):
+        engine.add([Continuation([seed] * 600, 1)])
+        engine.step()
+    assert steps_until_answered(engine, Continuation([1] * 510, 1)) == 1
+
+
+def test_a_stream_of_short_calls_starves_no_long_one():
+    longs = [Continuation([seed] * 400, 5) for seed in range(3)]
+    engine, _ = start(pages=999, context=1024)
+    for request in longs:
+        engine.add([request])
+    for step in range(3 * 400 // 28 + 20):  # The oldest prompt has half of what eight seats leave of 64 tokens.
+        for seed in range(3):
+            engine.add([Continuation([step, seed] * 15, 3)])
+        engine.step()
+    assert all(request.done and request.is_right() for request in longs)
+
+
+def test_calls_that_come_together_compute_their_common_start_once():
+    engine, model = start(pages=999, context=1024)
+    for seed in range(4):
+        engine.add([Continuation([*range(512), seed], 1)])
+    finish(engine)
+    assert sum(len(step.token_ids) for step in model.steps) == 512 + 4
 
 
 def test_a_finished_requests_pages_serve_the_next():

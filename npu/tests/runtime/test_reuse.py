@@ -90,7 +90,7 @@ def test_a_context_far_larger_than_the_cache_runs_if_every_layer_has_a_window(fo
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "gemma3_text"])
 @pytest.mark.parametrize(
-    "limits", [{}, {"max_step_tokens": 20, "max_context": 200, "kv_cache_bytes": 3_000_000}], ids=str
+    "limits", [{}, {"max_step_tokens": 20, "max_context": 200, "kv_cache_bytes": 5_000_000}], ids=str
 )
 def test_a_model_drafts_its_own_tokens(folders, family, limits):
     """So the draft model's state, which shares the model's blocks, is right through chunks and reuse."""

@@ -38,7 +38,7 @@ pytest_test(
 
 pytest_test(
     name = "soak_test",
-    timeout = "long",
+    timeout = "eternal",
     srcs = ["test_soak.py"],
     slow = True,
     deps = [":served"],

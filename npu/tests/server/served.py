@@ -26,6 +26,12 @@ def until(condition):
     return result
 
 
+def limited_to(soft, hard):
+    """The command, with these limits on open files."""
+    limit = f"import resource; resource.setrlimit(resource.RLIMIT_NOFILE, ({soft}, {hard}))"
+    return "-c", f"{limit}; from treadle.cli.main import main; main()"
+
+
 def schema_format(schema):
     return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
 

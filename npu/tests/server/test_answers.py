@@ -15,6 +15,29 @@ HELLO = [{"role": "user", "content": "hello"}]
 EOS = 256
 
 
+def test_a_seed_of_minus_one_is_a_random_one(server):
+    assert len({server.choices(prompt="a", seed=-1, ignore_eos=True)[0]["text"] for _ in range(3)}) == 3
+
+
+def test_what_other_servers_clients_send(server):
+    def answer(content, **fields):
+        messages = [*HELLO, {"role": "assistant", "content": content}, *HELLO]
+        status, reply = server.ask(CHAT, {"messages": messages, "max_tokens": 5, "n": 2, "seed": 1} | fields)
+        assert status == 200, reply
+        return reply["choices"]
+
+    assert answer(None, best_of=2, prompt_cache_retention="24h") == answer("")
+
+
+def test_stream_options_shape_every_event(server):
+    options = {"include_usage": True, "include_obfuscation": True}
+    body = {"prompt": "a", "max_tokens": 40, "ignore_eos": True, "seed": 1, "stream": True, "stream_options": options}
+    *chunks, _, _ = server.ask(COMPLETIONS, body)[1]
+    assert [chunk["usage"] for chunk in chunks] == [None] * 40
+    assert len({len(json.dumps(chunk["choices"])) for chunk in chunks}) > 1
+    assert len({len(json.dumps(chunk)) for chunk in chunks}) == 1
+
+
 def test_a_completion_is_the_offline_engines(server, llm):
     expected = llm.generate(["héllo"], Sampling(max_new_tokens=16))[0]
     reply = server.client.completions.create(model="tiny", prompt="héllo", temperature=0)

@@ -1,14 +1,17 @@
 """Bad input gets a 4xx that names the cause, and harms nobody."""
 
+import concurrent.futures
 import contextlib
 import functools
 import json
 import re
 import socket
 import sys
+from pathlib import Path
 
 import openai
 import pytest
+import tokenizers
 
 from npu.tests import tiny
 from npu.tests.server.served import CHAT, COMPLETIONS, schema_format, serving, until
@@ -68,7 +71,9 @@ def chained(count, link):
         ({"response_format": schema_format({"type": "colour"})}, "colour"),
         ({"response_format": schema_format({"type": "array", "uniqueItems": True})}, "uniqueItems"),
         ({"response_format": schema_format({"x-guidance": {"lenient": True}})}, "x-guidance"),
-        ({"response_format": schema_format({"$ref": "#"})}, "cannot be enforced"),
+        ({"response_format": schema_format({"$ref": "#"})}, "ref leads only back to itself"),
+        ({"response_format": schema_format({"oneOf": [{"type": "number"}, {"type": "integer"}]})}, "use anyOf"),
+        ({"response_format": schema_format({"type": "string", "pattern": "(?=a)"})}, "look-around"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -85,6 +90,7 @@ def test_a_bad_completion(server, fields, message):
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"messages": []}, "messages"),
+        ({"messages": [{"role": "user", "content": None}]}, "messages.0"),
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages.0.role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content"),
         ({"messages": [{"role": "user", "content": "a" * 3000}]}, "messages"),
@@ -95,6 +101,30 @@ def test_a_bad_chat_names_its_field(server, fields, param):
     with pytest.raises(openai.BadRequestError) as caught:
         server.client.chat.completions.create(**{"model": "tiny", "messages": HELLO} | fields)
     assert caught.value.param == param
+
+
+def peak_bytes(server):
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1])
+
+
+def test_prompts_far_past_a_large_context_are_refused_in_little_memory(tmp_path):
+    tiny.write_model(tmp_path, max_position_embeddings=131_072)
+    words = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    words.add_tokens(["-" * 64])  # With a token this long, no count of characters shows that a text is too long.
+    words.save(str(tmp_path / "tokenizer.json"))
+    text = "word " * 800_000
+    bodies = [(COMPLETIONS, {"prompt": text}), (CHAT, {"messages": [{"role": "user", "content": text}]})] * 3
+    with serving(tmp_path) as server:
+        server.choices(prompt="a")
+        before = peak_bytes(server)
+        with concurrent.futures.ThreadPoolExecutor(6) as pool:
+            replies = list(pool.map(lambda each: server.ask(*each), bodies))
+        assert {(status, reply["error"]["code"]) for status, reply in replies} == {(400, "context_length_exceeded")}
+        assert peak_bytes(server) - before < 150 << 20
+        assert server.ask("/tokenize", {"prompt": text[:200_000]})[1]["count"] == 200_000
+        # Far more characters than the context has tokens, and yet it fits.
+        status, reply = server.ask(COMPLETIONS, {"prompt": "-" * 64 * 2100, "max_tokens": 1})
+        assert (status, reply["usage"]["prompt_tokens"]) == (200, 2100)
 
 
 @pytest.mark.parametrize("raw", [b"", b"{", b"[]", b"\xff", b"[" * 100_000, b'{"n":' + b"9" * 9999 + b"}"], ids=len)

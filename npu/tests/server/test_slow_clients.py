@@ -1,13 +1,14 @@
-"""A server whose patience with clients is cut to two seconds."""
+"""Clients that are slow, idle or too many. The server's patience with them is cut to two seconds."""
 
 import contextlib
 import json
+import signal
 import socket
 
 import psutil
 import pytest
 
-from npu.tests.server.served import COMPLETIONS, PATIENCE, serving, until
+from npu.tests.server.served import COMPLETIONS, PATIENCE, events, limited_to, serving, until
 
 IMPATIENT = """
 import time
@@ -69,6 +70,23 @@ def test_a_client_that_stops_reading_is_dropped(server):
         until(server.is_idle)
     assert server.metrics()["answers_total cancelled"] == 100
     assert server.ask(COMPLETIONS, {"prompt": "a"})[0] == 200
+
+
+@pytest.mark.parametrize(("hard", "warnings"), [(256, 1), (1000, 0)], ids=["sheds idle ones", "raises the soft limit"])
+def test_more_connections_than_open_files(folder, hard, warnings):
+    body = {"prompt": "a", "n": 40, "max_tokens": 300, "ignore_eos": True, "stream": True}
+    with serving(folder, program=limited_to(256, hard)) as server, contextlib.ExitStack() as stack:
+        stream = stack.enter_context(contextlib.closing(server.send(COMPLETIONS, body))).getresponse()
+        server.process.send_signal(signal.SIGSTOP)  # So that they all come at once.
+        idle = [stack.enter_context(connected(server)) for _ in range(400)]
+        server.process.send_signal(signal.SIGCONT)
+        assert server.ask("/health")[0] == 200
+        assert list(events(stream))[-1] == "[DONE]"
+        for client in idle[-1:] if warnings else idle:
+            client.sendall(b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n")
+            assert client.recv(12) == b"HTTP/1.1 200"
+        assert not warnings or idle[0].recv(1) == b""
+        assert (server.log().count("idle ones are now closed"), "Traceback" in server.log()) == (warnings, False)
 
 
 def test_the_servers_own_slowness_does_not_count(server):

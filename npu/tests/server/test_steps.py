@@ -98,6 +98,17 @@ def test_a_stream_gets_a_token_in_every_step_of_a_long_prompt(held):
     assert long.getresponse().status == 200
 
 
+@pytest.mark.parametrize(("length", "n"), [(1, 3), (900, 1)], ids=["many answers", "a long prompt"])
+def test_a_short_request_is_answered_behind_one_that_could_take_all(folder, length, n):
+    with holding(folder, "--max-batch-size=3") as held:
+        hog = held.start(tiny.tokens(length), n=n)
+        before = held.step(3)["answers_total length"]
+        short = held.start([5, 6], max_tokens=1)
+        assert held.step(2)["answers_total length"] == before + 1
+        assert short.getresponse().status == 200
+        hog.close()
+
+
 def test_a_full_queue_gives_429_until_there_is_room(held):
     three = held.start([2], n=3)
     response = held.server.send(COMPLETIONS, {"prompt": "a"}).getresponse()

@@ -80,7 +80,7 @@ def _prompts(flags: Flags) -> list[str]:
 
 
 def _prompt(runtime: "Runtime", text: str, is_chat: bool, cap: int | None) -> str | Sequence[int]:
-    prompt = runtime.prompts.chat([{"role": "user", "content": text}]) if is_chat else text
+    prompt = runtime.prompts.chat([{"role": "user", "content": text}], must_fit=not cap) if is_chat else text
     return runtime.prompts.cut(prompt, cap, keep_end=is_chat)
 
 

@@ -18,7 +18,9 @@ class Sampling:
     top_k: int = flag("Keep this many of the likeliest tokens; 0 keeps all.", default=0, minimum=0)
     top_p: float = flag("Then the fewest that hold this share of the probability.", default=1.0, minimum=0, maximum=1)
     min_p: float = flag("Then those with this share of the best one's probability.", default=0.0, minimum=0, maximum=1)
-    seed: int | None = flag("Makes sampling repeatable. Without it, each prompt draws its own.", default=None)
+    seed: int | None = flag(
+        "Makes sampling repeatable. Without it, or with -1, each prompt draws its own.", default=None
+    )
     stop: Sequence[str] = flag("End the answer before this text.", default=())
     stop_token_ids: Sequence[int] = flag("End the answer at this token.", default=(), minimum=0)
     ignore_eos: bool = flag("Go on past the end-of-sequence token.", default=False)
@@ -44,6 +46,8 @@ class Sampling:
             raise UserError(f"each stop string must be text that is not empty, not {self.stop!r}")
         for token_id in self.stop_token_ids:
             check_number("each of stop_token_ids", token_id, is_whole=True)
+        if self.seed == -1:  # As in vLLM and llama.cpp.
+            object.__setattr__(self, "seed", None)
         if self.logit_bias:
             object.__setattr__(self, "logit_bias", dict(map(_bias, self.logit_bias.items())))
         if self.json_schema is not None and self.regex is not None:

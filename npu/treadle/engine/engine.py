@@ -48,7 +48,10 @@ class Engine:
         self._stepping = False
         self._receiving: Request | None = None
 
-    def add(self, requests: Iterable[Request]) -> None:
+    def add(self, requests: Sequence[Request]) -> None:
+        call = object()
+        for request in requests:
+            request.call = call
         self._arrived.extend(requests)
 
     def cancel(self, requests: Iterable[Request]) -> None:
@@ -138,7 +141,8 @@ class Engine:
     def _enqueue(self, request: Request) -> None:
         loads = [len(scheduler.running) + len(scheduler.waiting) for scheduler in self._schedulers]
         request.replica = loads.index(min(loads))
-        self._live[request] = self._schedulers[request.replica].waiting[request] = None
+        self._live[request] = None
+        self._schedulers[request.replica].add(request)
 
     def _drop(self, request: Request) -> None:
         self._live.pop(request, None)

@@ -22,6 +22,8 @@ class Request(abc.ABC):
         """How many it found there when it first ran."""
         self.drafts: list[int] = []
         """Guesses at the tokens that follow `token_ids`, for the next step to check."""
+        self.call: object = None
+        """The same for requests that were added together. It is calls that share the engine fairly."""
         self.replica = 0
         self.is_cancelled = False
         self.error: TreadleError | None = None
@@ -31,6 +33,11 @@ class Request(abc.ABC):
     @property
     def done(self) -> bool:
         return self.wanted == len(self.token_ids) or self.error is not None
+
+    @property
+    def remaining(self) -> int:
+        """How many of its tokens are not in the cache."""
+        return len(self.token_ids) - self.computed
 
     def key(self, position: int) -> bytes:
         """Names the tokens before `position`, which ends a page. Clients choose them, so the hash is strong."""

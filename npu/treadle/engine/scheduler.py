@@ -8,32 +8,42 @@ from treadle.engine.request import Request
 
 
 class Scheduler:
-    """First come, first served.
+    """First come, first served within a call. Between calls, seats are shared evenly and a short prompt may overtake.
 
-    A request is admitted only with budget that older ones left over, so those that decode always go before a prompt,
-    and a long prompt delays them by one chunk at most. The cache holds one whole context, so the oldest can always run.
+    No one starves: the oldest running request is never preempted, and the cache holds one whole context for it.
     """
 
     def __init__(self, limits: Limits, cache: CacheManager) -> None:
         self.cache, self._limits = cache, limits
         self.preemptions = self.reused_tokens = 0
-        self.waiting: collections.OrderedDict[Request, None] = collections.OrderedDict()
         self.running: list[Request] = []  # Oldest first.
+        self.waiting: dict[Request, int | None] = {}
+        """Each with how many of its tokens the cache lacked, once that has been asked."""
+        self._queues = collections.OrderedDict[object, collections.OrderedDict[Request, None]]()  # By call.
+
+    def add(self, request: Request) -> None:
+        self.waiting[request] = self._queues.setdefault(request.call, collections.OrderedDict())[request] = None
 
     def remove(self, request: Request) -> None:
         """Drops a request, wherever it is, and frees its blocks."""
-        self.waiting.pop(request, None)
-        if request in self.running:
+        if request in self.waiting:
+            del self.waiting[request], self._queues[request.call][request]
+            if not self._queues[request.call]:
+                del self._queues[request.call]
+        elif request in self.running:
             self.running.remove(request)
             self.cache.release(request)
 
     def schedule(self) -> list[tuple[Request, int]]:
         """The requests to run next, each with how many tokens it runs from `computed` on, drafts included."""
-        while (chunks := self._fill()) is None:
-            self._make_room()
-        for request, count in chunks:
+        counts = self._reserve()  # First, so that no one is admitted with blocks that these need.
+        while self.waiting and self._admit():
+            pass
+        if self.running != list(counts):
+            counts = self._reserve()
+        for request, count in counts.items():
             self.cache.reserve_marks(request, request.computed + count)
-        return chunks
+        return list(counts.items())
 
     def room_for_drafts(self, request: Request, most: int) -> int:
         """Sets blocks aside for up to `most` drafts, and returns how many fit."""
@@ -43,42 +53,75 @@ class Scheduler:
         counts = range(min(most, self._limits.context - length), 0, -1)
         return next((count for count in counts if self.cache.reserve(request, length + count)), 0)
 
-    def _fill(self) -> list[tuple[Request, int]] | None:
-        """None if a running request lacks room."""
-        chunks: list[tuple[Request, int]] = []
-        budget = self._limits.tokens
-        for request in self.running:
-            self.cache.trim(request)
-        while budget and (len(chunks) < len(self.running) or self._admit(budget)):
-            request = self.running[len(chunks)]
-            if request.drafts:
-                # Drafts take no row from a request that runs after them.
-                del request.drafts[max(budget - len(self.running) + len(chunks), 0) :]
-            count = min(budget, len(request.token_ids) - request.computed) + len(request.drafts)
-            if not self.cache.reserve(request, request.computed + count):
-                return None
-            chunks.append((request, count))
-            budget -= count
-        return chunks
+    def _reserve(self) -> dict[Request, int]:
+        """Shares out the step, and makes room for it in the cache. No one is preempted for a guess."""
+        while True:
+            counts = self._share_step()
+            for request in self.running:
+                self.cache.trim(request)
+            if all(self.cache.reserve(request, request.computed + count) for request, count in counts.items()):
+                return counts
+            if not any(request.drafts for request in self.running):
+                self._preempt(self._victim())
+            for request in self.running:
+                request.drafts = []
 
-    def _admit(self, budget: int) -> bool:
-        request = next(iter(self.waiting), None)
-        if request is None or len(self.running) == self._limits.sequences or not self.cache.admit(request, budget):
+    def _share_step(self) -> dict[Request, int]:
+        """Each gets a token. The oldest prompt gets half of the rest, then come far shorter ones, and drafts last."""
+        counts, spare = dict.fromkeys(self.running, 1), self._limits.tokens - len(self.running)
+        if prompts := [request for request in self.running if request.remaining > 1]:
+            in_turn = sorted(prompts, key=lambda request: min(2 * request.remaining, prompts[0].remaining))
+            for request, most in [(prompts[0], spare - spare // 2), *((request, spare) for request in in_turn)]:
+                more = min(most, spare, request.remaining - counts[request])
+                counts[request] += more
+                spare -= more
+        for request in self.running:
+            if request.drafts:
+                del request.drafts[spare:]
+                counts[request] += len(request.drafts)
+                spare -= len(request.drafts)
+        return counts
+
+    def _admit(self) -> bool:
+        """Seats the next request of the call with the fewest seats, if need be in the place of one with two more."""
+        seats, most_seats = self._seats(), min(self._limits.sequences, self._limits.tokens)
+        if (request := min(self._candidates(), key=lambda request: seats[request.call], default=None)) is None:
             return False
+        while len(self.running) == most_seats or not self.cache.admit(request, self._limits.tokens):
+            if seats[(victim := self._victim()).call] < seats[request.call] + 2:
+                return False
+            seats[victim.call] -= 1
+            self._preempt(victim)
         self.reused_tokens += request.computed
         if request.cached_tokens is None:
             request.cached_tokens = request.computed
-        del self.waiting[request]
+        self.remove(request)
         self.running.append(request)
         return True
 
-    def _make_room(self) -> None:
-        """No one is preempted for a guess."""
-        if any(request.drafts for request in self.running):
-            for request in self.running:
-                request.drafts = []
-            return
-        self.remove(youngest := self.running[-1])
-        self.waiting[youngest] = None
-        self.waiting.move_to_end(youngest, last=False)
+    def _candidates(self) -> list[Request]:
+        """While prompts fill the step, only a far shorter one joins. An equal one may yet find its start cached."""
+        heads = [next(iter(queue)) for queue in self._queues.values()]
+        if not len(self.running) < sum(request.remaining for request in self.running) >= self._limits.tokens:
+            return heads
+        longest = max(self.running, key=lambda request: request.remaining)
+        return [each for each in heads if each.call is not longest.call and 2 * self._cost(each) <= longest.remaining]
+
+    def _cost(self, request: Request) -> int:
+        cost = self.waiting[request] = self.waiting[request] or len(request.token_ids) - self.cache.find(request)
+        return cost
+
+    def _seats(self) -> collections.Counter[object]:
+        return collections.Counter(request.call for request in self.running)
+
+    def _victim(self) -> Request:
+        """The youngest of the call with the most seats."""
+        seats = self._seats()
+        return max(reversed(self.running), key=lambda request: seats[request.call])
+
+    def _preempt(self, request: Request) -> None:
+        self.remove(request)
+        self.add(request)
+        self._queues.move_to_end(request.call, last=False)
+        self._queues[request.call].move_to_end(request, last=False)
         self.preemptions += 1

@@ -16,6 +16,13 @@ if TYPE_CHECKING:
 
 Prompt = str | Sequence[int]
 
+_SLICE = 1 << 15  # Characters.
+_TOKENS_A_CUT = 64  # Far more than cutting a text in two adds.
+
+
+class TooLong(UserError):
+    """A prompt does not fit the context."""
+
 
 class Prompts:
     def __init__(self, source: Source, context: int) -> None:
@@ -36,7 +43,7 @@ class Prompts:
         if not token_ids:
             raise UserError(f"{name} is empty")
         if len(token_ids) + room > self.context:
-            raise UserError(
+            raise TooLong(
                 f"{name} has {len(token_ids)} tokens, and the context holds {self.context}"
                 f"{', the answer included' if room else ''}; shorten it"
             )
@@ -60,14 +67,20 @@ class Prompts:
             raise UserError(f"{name} has the token id {outside[0]}; the model's are 0 to {self.vocabulary - 1}")
 
     def encode(self, text: str, name: str, add_special_tokens: bool = True) -> list[int]:
-        """Tokenising megabytes takes seconds and gigabytes, so text that cannot fit is refused by its length."""
-        if len(text) > 16 * self.context and len(text) > self._longest_token * self.context:
-            raise UserError(f"{name} has {len(text):,} characters, and the context holds {self.context} tokens")
+        """Tokenising megabytes takes seconds and gigabytes, so a long text is first counted a slice at a time."""
+        count = 0
+        for start in range(0, len(text), _SLICE) if len(text) > max(self.context, _SLICE) else ():
+            part = text[start : start + _SLICE].encode(errors="replace").decode()
+            count += len(self.tokenizer.encode(part, False)) - _TOKENS_A_CUT
+            if count > self.context:
+                size = f"{len(text):,} characters, and the context holds {self.context} tokens"
+                raise TooLong(f"{name} has {size}; shorten it")
         return self.tokenizer.encode(text, add_special_tokens)
 
-    def chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+    def chat(self, messages: Sequence[Mapping[str, str]], must_fit: bool = False) -> list[int]:
         """The prompt that asks for the assistant's next message, by the model's chat template."""
-        return self.encode(self._chat_template.render(messages), "the conversation", add_special_tokens=False)
+        text = self._chat_template.render(messages)
+        return self.encode(text, "the conversation", False) if must_fit else self.tokenizer.encode(text, False)
 
     @functools.cached_property
     def grammars(self) -> "Grammars":

@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -30,6 +31,10 @@ from treadle_common.errors import UserError
 
 _log = logging.getLogger("treadle")
 
+A = TypeVar("A")
+T = TypeVar("T")
+
+_LARGE_BYTES = 256 << 10
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
@@ -42,8 +47,8 @@ class Api:
         self._prompts, self._loop, self._intake = runtime.prompts, runtime.loop, Intake(runtime.prompts)
         self._jobs, self._metrics, self._config = jobs, metrics, config
         self._queued = 0
-        # A large schema takes seconds to compile, and requests without one must not wait behind it.
-        self._compilers = ThreadPoolExecutor(2, "schema")
+        # A large schema or body takes seconds, and other requests must not wait behind it.
+        self._compilers, self._large = ThreadPoolExecutor(2, "schema"), ThreadPoolExecutor(1, "large")
         self._special_tokens = {
             name: text for name, text in special_tokens(runtime.source.folder).items() if isinstance(text, str)
         }
@@ -83,8 +88,7 @@ class Api:
         arrival = time.monotonic()
         body = await self._body(request, kind)
         with self._places(body.choice_count()):
-            threads = self._compilers if body.response_format or body.regex else None
-            requests = await asyncio.get_running_loop().run_in_executor(threads, self._intake.requests, body)
+            requests = await self._off_loop(request, self._intake.requests, body, body.response_format or body.regex)
             job = Job(requests, body.stream, arrival)
             prompt_tokens = sum(each.prompt_tokens for each in requests[:: body.n])
             self._metrics.prompt_tokens.inc(prompt_tokens)
@@ -126,10 +130,15 @@ class Api:
                 raise ApiError(too_large, status=413)
         if self._config.log_requests:
             _log.info("%s %s %r", request.scope["request_id"], request.scope["path"], raw.decode(errors="replace"))
-        body = await asyncio.to_thread(bodies.parse, kind, bytes(raw))
+        request.state.is_large = len(raw) > _LARGE_BYTES
+        body = await self._off_loop(request, functools.partial(bodies.parse, kind), raw)
         if body.model:
             self._check_name(body.model)
         return body
+
+    async def _off_loop(self, request: Request, work: Callable[[A], T], given: A, has_grammar: object = False) -> T:
+        threads = self._large if request.state.is_large else self._compilers if has_grammar else None
+        return await asyncio.get_running_loop().run_in_executor(threads, work, given)
 
     def _check_name(self, name: str) -> None:
         if name not in self._config.names:
@@ -144,10 +153,11 @@ class Api:
         return _json(self._card)
 
     async def _tokenize(self, request: Request) -> Response:
-        return _json(await asyncio.to_thread(self._intake.tokenize, await self._body(request, bodies.Tokenize)))
+        return _json(await self._off_loop(request, self._intake.tokenize, await self._body(request, bodies.Tokenize)))
 
     async def _detokenize(self, request: Request) -> Response:
-        return _json(await asyncio.to_thread(self._intake.detokenize, await self._body(request, bodies.Detokenize)))
+        body = await self._body(request, bodies.Detokenize)
+        return _json(await self._off_loop(request, self._intake.detokenize, body))
 
     async def _tokenizer_info(self, request: Request) -> Response:
         return _json(self._special_tokens)
@@ -155,9 +165,8 @@ class Api:
     async def _health(self, request: Request) -> Response:
         if self._jobs.refusal:
             return error_response(self._jobs.refusal)
-        if (since := self._loop.busy_since) is not None and (
-            seconds := time.monotonic() - since
-        ) > self._config.stall_seconds:
+        since = self._loop.busy_since
+        if since is not None and (seconds := time.monotonic() - since) > self._config.stall_seconds:
             raise ApiError(f"the engine has made no progress for {seconds:.0f} seconds", status=503)
         return _json({"status": "ok"})
 

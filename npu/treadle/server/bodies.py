@@ -36,7 +36,7 @@ class _Object(pydantic.BaseModel):
 
 
 class StreamOptions(_Object):
-    harmless = {"include_obfuscation": (False,)}
+    include_obfuscation: bool = False
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
@@ -66,8 +66,14 @@ class Message(_Object):
     # The openai package adds `parsed` to a reply that it has parsed, and sends it back with the conversation.
     harmless = {"tool_calls": ([],), "annotations": _ANY, "parsed": _ANY, "type": ("text",)}
     role: Literal["system", "developer", "user", "assistant"]
-    content: str
+    content: str = ""
     name: str | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _has_content(self) -> "Message":
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise ValueError(f"a {self.role} message needs content")
+        return self
 
     @pydantic.field_validator("content", mode="before")
     @classmethod
@@ -94,8 +100,8 @@ class Generate(Body):
     """What completions and chat have in common."""
 
     harmless = {
-        **dict.fromkeys(["user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier"], _ANY),
-        "best_of": (1,),
+        **dict.fromkeys(["user", "metadata", "safety_identifier", "service_tier"], _ANY),
+        **dict.fromkeys(["prompt_cache_key", "prompt_cache_retention"], _ANY),
         "min_tokens": (0,),
         "skip_special_tokens": (True,),
         "store": (False,),
@@ -103,6 +109,7 @@ class Generate(Body):
     max_tokens: _Count | None = None
     max_completion_tokens: _Count | None = None
     n: int = Field(1, ge=1, le=config.MAX_CHOICES)
+    best_of: int | None = None
     temperature: float = Field(1.0, ge=0, le=100)
     top_p: float = Field(1.0, ge=0, le=1)
     min_p: float = Field(0.0, ge=0, le=1)
@@ -122,6 +129,12 @@ class Generate(Body):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+
+    @pydantic.model_validator(mode="after")
+    def _all_are_returned(self) -> "Generate":
+        if self.best_of not in (None, 1, self.n):
+            raise ApiError("best_of is not supported unless it equals n; leave it out", "best_of", "unsupported_field")
+        return self
 
     @pydantic.field_validator("stop", mode="before")
     @classmethod
@@ -201,7 +214,7 @@ class Detokenize(Body):
 B = TypeVar("B", bound=Body)
 
 
-def parse(kind: type[B], raw: bytes) -> B:
+def parse(kind: type[B], raw: bytearray) -> B:
     try:
         given = json.loads(raw)
         is_too_deep = len(list(levels(given))) > config.MAX_NESTING

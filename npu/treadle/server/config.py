@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+MAX_CONNECTIONS = 16_384
 MAX_NESTING = 64
 MAX_CHOICES = 128
 MAX_PROMPTS = 256

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 
+from treadle.runtime.prompts import TooLong
 from treadle_common.errors import UserError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
@@ -21,7 +22,8 @@ class ApiError(Exception):
     def of(cls, error: Exception) -> "ApiError":
         if isinstance(error, ApiError):
             return error
-        return cls(str(error), status=400 if isinstance(error, UserError) else 500)
+        code = "context_length_exceeded" if isinstance(error, TooLong) else None
+        return cls(str(error), code=code, status=400 if isinstance(error, UserError) else 500)
 
     def json(self) -> str:
         kind = _TYPES.get(self.status, "invalid_request_error")

@@ -30,7 +30,7 @@ class Intake:
             if body.top_logprobs and not body.logprobs:
                 raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
             default, top = prompts.context, body.top_logprobs if body.logprobs else None
-            conversation = prompts.chat([message.for_template() for message in body.messages])
+            conversation = prompts.chat([message.for_template() for message in body.messages], must_fit=True)
             given = [_Given(self._fitted(conversation, "the conversation", "messages", asked), None)]
         else:
             default, top = _COMPLETION_TOKENS, body.logprobs
@@ -53,7 +53,7 @@ class Intake:
         if body.messages and body.prompt is None:
             tokens = self._prompts.chat([message.for_template() for message in body.messages])
         elif body.prompt is not None and not body.messages:
-            tokens = self._prompts.encode(body.prompt, "the prompt", body.add_special_tokens)
+            tokens = self._prompts.tokenizer.encode(body.prompt, body.add_special_tokens)
         else:
             raise ApiError("give either prompt or messages", "prompt")
         return {"tokens": tokens, "count": len(tokens), "max_model_len": self._prompts.context}

@@ -1,17 +1,16 @@
-"""Listens, drops stalled clients, and ends well: on a signal within the grace time, and at once if the engine fails."""
+"""Listens, and ends well: on a signal within the grace time, and at once if the engine fails."""
 
 import asyncio
 import signal
 import socket
-import time
 from types import FrameType
-from typing import Any
 
 import uvicorn
 
 from treadle.runtime.runtime import Runtime
 from treadle.server.app import Api
 from treadle.server.config import CLIENT_SECONDS, PARTING_SECONDS, Config
+from treadle.server.connections import ACCEPTED_AT_ONCE, Connections
 from treadle.server.errors import ApiError
 from treadle.server.jobs import Jobs
 from treadle.server.metrics import Metrics
@@ -37,11 +36,13 @@ class Server(uvicorn.Server):
         self.jobs, self._loop = Jobs(runtime, metrics), runtime.loop
         self.was_interrupted = False
         self._grace = config.grace_seconds
-        self._awaited_since: dict[tuple[Any, ...], float] = {}
+        self._connections = Connections()
         super().__init__(
             uvicorn.Config(
                 Api(runtime, self.jobs, metrics, config).app(),
                 interface="asgi3",
+                http=self._connections.protocol(),
+                backlog=ACCEPTED_AT_ONCE,
                 lifespan="off",
                 ws="none",
                 log_config=None,
@@ -55,23 +56,13 @@ class Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         self.jobs.start()
         await super().startup(sockets)
+        for listener in sockets or ():  # asyncio takes one number for how many it accepts at once, and how many queue.
+            listener.listen(socket.SOMAXCONN)
 
     async def on_tick(self, counter: int) -> bool:
         if counter % 10 == 0:  # Once a second
-            self._close_slow_senders()
+            self._connections.close_slow_senders()
         return await super().on_tick(counter) or self.jobs.failure is not None
-
-    def _close_slow_senders(self) -> None:
-        """uvicorn's own timer runs only from a reply to the next byte, so it sees no request that is left half sent."""
-        now, before, self._awaited_since = time.monotonic(), self._awaited_since, {}
-        for connection in list(self.server_state.connections):
-            request = getattr(connection, "cycle", None)
-            awaits_headers = request is None or request.response_complete
-            if request is None or awaits_headers or request.more_body:
-                wait = connection, request, awaits_headers
-                self._awaited_since[wait] = since = before.get(wait, now)
-                if now - since > CLIENT_SECONDS:
-                    connection.transport.close()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A second Ctrl-C ends the grace time. A second SIGTERM does not: a supervisor may pass one on twice."""

@@ -2,6 +2,7 @@
 
 import abc
 import json
+import os
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from treadle.runtime.outputs import Piece
 from treadle.server.bodies import Generate
 from treadle.text.tokenizer import Tokenizer
 
+_PADDED = 128
 _REASONS = {None: "null", "stop": '"stop"', "length": '"length"'}
 
 
@@ -32,18 +34,18 @@ class Reply(abc.ABC):
 
     def events(self, pieces: Sequence[Piece]) -> str:
         """One for each token, even if its text is held back: clients time tokens by events."""
-        events = []
+        events, options = [], self._body.stream_options
         for piece in pieces:
-            token_ids, reason = (
-                [] if piece.token_id is None else [piece.token_id],
-                piece.output.finish_reason if piece.output else None,
-            )
+            token_ids = [] if piece.token_id is None else [piece.token_id]
+            reason = piece.output.finish_reason if piece.output else None
             self._new_tokens += len(token_ids)
             content = self._piece(piece.text, piece.index not in self._started)
             choice = self._choice(piece.index, content, token_ids, reason, piece.logprobs)
             self._started.add(piece.index)
-            usage = self._usage() if self._body.stream_options.continuous_usage_stats else ""
-            events.append(f"{self._chunk_head}{choice}]{usage}}}\n\n")
+            rest = self._usage() if options.continuous_usage_stats else ',"usage":null' * options.include_usage
+            if options.include_obfuscation:  # So that an event's size does not tell an eavesdropper its token's.
+                rest += f',"obfuscation":"{os.urandom(_PADDED // 2).hex()[: -len(choice) % _PADDED]}"'
+            events.append(f"{self._chunk_head}{choice}]{rest}}}\n\n")
         return "".join(events)
 
     def last_events(self) -> str:

@@ -220,8 +220,8 @@ class CpuBackend(Backend[Buffer, CpuBatch]):
         heads, value_dim, key_dim = cache.spec.shape
         _check_head(key_dim)
         out, key_heads = self._like(qkv, heads * value_dim), (qkv.shape[1] - heads * value_dim) // (2 * key_dim)
-        inputs = qkv.data, gates.heads(2), decay.rate, decay.bias, key_heads, cache.tensors[0]
-        self._emit(ops.delta_rule(*_slots(batch, cache), *inputs, out.heads(heads)))
+        inputs = *_slots(batch, cache), qkv.data, gates.heads(2), decay.rate, decay.bias
+        self._emit(ops.delta_rule(*inputs, key_heads, cache.tensors[0], out.heads(heads)))
         return out
 
     def output_rows(self, batch: CpuBatch, x: Buffer) -> Buffer:

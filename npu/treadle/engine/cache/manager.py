@@ -25,9 +25,13 @@ class CacheManager:
         self._seen: collections.OrderedDict[bytes, None] = collections.OrderedDict()
         """The keys of recent prompts' pages, oldest first."""
 
+    def find(self, request: Request) -> int:
+        """The length of the longest prefix that every group holds."""
+        return max(set.intersection(*(group.resumable(request) for group in self.groups)))
+
     def admit(self, request: Request, most_tokens: int) -> bool:
-        """Moves `computed` past the longest prefix that every group holds, if there is room for a chunk after it."""
-        request.computed = max(set.intersection(*(group.resumable(request) for group in self.groups)))
+        """Moves `computed` past that prefix, if there is room for a chunk after it."""
+        request.computed = self.find(request)
         for group in self.groups:
             group.attach(request)
         if not self.reserve(request, min(len(request.token_ids), request.computed + most_tokens)):

@@ -22,6 +22,13 @@ _STACK_BYTES = 128 << 20
 _STACK_LOCK = threading.Lock()
 # Given free white space, a small model may write nothing else until its tokens run out.
 _LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# For llguidance's errors that name its own insides, or advise an option that Treadle does not offer.
+_REASONS = {
+    "NoExtensionBias": "no text satisfies it, as when a $ref leads only back to itself",
+    "coerce_one_of": "the alternatives of a oneOf may overlap; use anyOf, or make them exclude each other",
+    "Too many items": "it is too ambiguous, or a required $ref leads back to itself; simplify it",
+    "fuel": "it takes too much work; lower its counts and lengths, or simplify its patterns",
+}
 
 
 class Constraint:
@@ -44,7 +51,9 @@ class Constraint:
 
     def check(self, problem: str) -> None:
         if self._matcher.is_error():
-            raise UserError(f"the {self._what} {problem}: {self._matcher.get_error().splitlines()[0]}")
+            error = " ".join(self._matcher.get_error().split())
+            reason = next((plain for sign, plain in _REASONS.items() if sign in error), error[:500])
+            raise UserError(f"the {self._what} {problem}: {reason}")
 
 
 class Grammars:
