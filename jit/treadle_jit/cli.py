@@ -27,6 +27,7 @@ class Options:
     """
 
     output: Path | None = flag("Save the result here, for treadle_jit.load.", default=None, short="o")
+    torchscript: bool = flag("Make --output a plain TorchScript file, for torch.jit.load.", default=False)
     backend: tuple[str, ...] = flag(
         "Try only this of torchscript, static_runtime, aot_inductor and torch_compile.", default=(), metavar="NAME"
     )
@@ -49,6 +50,8 @@ def _run(argv: list[str]) -> None:
         raise UserError(f"name one factory, as in: {_USAGE}")
     if (output := options.output) and (output.is_dir() or not os.access(output.parent, os.W_OK)):
         raise UserError(f"cannot write {output}: name a file in a folder that exists and is writable")
+    if options.torchscript and not output:
+        raise UserError("--torchscript needs --output")
 
     with contextlib.redirect_stdout(sys.stderr):  # What the model prints is no part of the report.
         built = _build(positional[0])
@@ -66,7 +69,7 @@ def _run(argv: list[str]) -> None:
     print(report.to_json() if options.json else report, flush=True)
     if output:
         with contextlib.redirect_stdout(sys.stderr):
-            print(f"saved the {treadle_jit.save(fast, output)} code to {output}")
+            print(f"saved the {treadle_jit.save(fast, output, torchscript=options.torchscript)} code to {output}")
 
 
 def _build(target: str) -> tuple[Any, Any, Any]:

@@ -70,6 +70,27 @@ class Watch:
         return same and all(holder[key] is None for holder, key in self._vacant)
 
 
+class Weights:
+    """The tensors in a tree's slots, which their owner may replace between calls."""
+
+    def __init__(self, slots: Sequence[tree.Slot]) -> None:
+        self._slots = [(slot.holder, slot.key) for slot in slots]
+        self._types = [TensorType.of(weight) for weight in self.present()]
+        self._views: list[Tensor] | None = None
+
+    def present(self) -> list[Tensor]:
+        return [holder[key] for holder, key in self._slots]
+
+    def views(self, weights: list[Tensor]) -> list[Tensor] | None:
+        """Plain contiguous views of them, or None if one has changed its shape, dtype or device."""
+        if self._views is not None and all(map(Tensor.is_set_to, self._views, weights)):
+            return self._views
+        if [TensorType.of(weight) for weight in weights] != self._types:
+            return None
+        self._views = views = [weight.detach().contiguous() for weight in weights]
+        return views
+
+
 class Dispatcher:
     def __init__(self, module: nn.Module, program: Program) -> None:
         job = program.job
@@ -79,10 +100,8 @@ class Dispatcher:
         self._run, self._admit, self._job = program.run, program.signature.admit, job
         self._result, self._pays_under_autograd = result_builder(job.output), program.pays_under_autograd
         self._watch = Watch(module)
-        self._slots = [(slot.holder, slot.key) for slot in tree.slots(module)]
-        self._types = [TensorType.of(weight) for weight in job.weights()]
+        self._weights = Weights(tree.slots(module))
         self._tracked = [tensor.requires_grad for tensor in (*job.weights(), *job.cases[0].inputs)]
-        self._views: list[Tensor] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         recording = torch.is_grad_enabled()
@@ -93,8 +112,8 @@ class Dispatcher:
         except ValueError:
             return self.eager_forward(*args, **kwargs)
         try:
-            weights = [holder[key] for holder, key in self._slots]
-            views = self._detached(weights) if self._watch.unchanged() else None
+            weights = self._weights.present()
+            views = self._weights.views(weights) if self._watch.unchanged() else None
         except (KeyError, RuntimeError, TypeError, ValueError):  # An attribute that is gone, or of another kind now.
             views = None
         if views is None:
@@ -124,15 +143,6 @@ class Dispatcher:
                 return self._result(run())
         outputs = _Recomputed.apply(run, self._job.function, differentiable, *tensors)  # type: ignore[no-untyped-call]
         return self._result(outputs)
-
-    def _detached(self, weights: list[Tensor]) -> list[Tensor] | None:
-        """Plain contiguous views of the weights, or None if one has changed its shape, dtype or device."""
-        if self._views is not None and all(map(Tensor.is_set_to, self._views, weights)):
-            return self._views
-        if [TensorType.of(weight) for weight in weights] != self._types:
-            return None
-        self._views = views = [weight.detach().contiguous() for weight in weights]
-        return views
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Copies and pickles run eagerly: machine code cannot be pickled."""

@@ -43,6 +43,10 @@ class Layout:
             leaves.insert(index, constant)
         return self.spec.unflatten(leaves)
 
+    def blank(self) -> Any:
+        """The value, with empty tensors."""
+        return self.fill([torch.empty(0)] * len(self.names))
+
     def take(self, value: Any) -> list[Any]:
         """What `value` has in the tensors' places. Raises ValueError if the rest of it differs."""
         leaves = self.spec.flatten_up_to(value)

@@ -13,10 +13,11 @@ from torch import Tensor, fx, nn
 
 from treadle_jit.examples import CONSTANT_TYPES
 from treadle_jit.signature import TensorType
+from treadle_jit.tree import DERIVED_ATTRIBUTES
 
 # Their code is covered by the versions of Python and torch.
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "sympy", "scipy", "treadle_jit"}
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
+_BOOKKEEPING = {*vars(nn.Module()), *DERIVED_ATTRIBUTES} - {"training", "_modules"}
 _MAX_DEPTH = 60
 
 
@@ -94,7 +95,7 @@ def _module_parts(module: nn.Module) -> list[Any]:
         return [
             (name, f"{TensorType.of(value)} {value.requires_grad}" if isinstance(value, Tensor) else value)
             for name, value in holder.items()
-            if name not in _BOOKKEEPING and name not in ("_parameters", "_buffers")
+            if name not in _BOOKKEEPING
         ]
 
     weights = outline(module._parameters) + outline(module._buffers)

@@ -11,16 +11,18 @@ import torch
 from torch import Tensor, nn
 
 from treadle_common.errors import UserError
-from treadle_jit import agreement, examples, signature, tree
+from treadle_jit import agreement, conditions, examples, signature, tree
+from treadle_jit.arguments import Arguments, Call, Parameters
 from treadle_jit.errors import Disagreement, summary
 from treadle_jit.examples import Layout
 from treadle_jit.function import Function, tensors_in
 from treadle_jit.probe import probe
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
 Answer = dict[str, Tensor]  # By the name that messages give each output and gradient.
 
 _GRADIENT = "the gradient of "
+_MOST_SMALL_CASES = 24
+_MOST_SHAPES_SHOWN = 4
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Job:
         """Variations on the first call are made up, unless `others` supplies them."""
         self.module, self.checks, self.gradients = tree.mirror(module), checks, checks.gradients
         self.layout, first = Layout.of(given[0])
+        self.arguments = Arguments(self.layout, Parameters.of(self.module))
         self.function = Function(module, self.layout)
         self.findings = probe(module, self.layout, first)
         self.obstacle = self.findings.obstacle
@@ -61,17 +64,24 @@ class Job:
 
         self.output, expected = self.answer(self.copy(), first)
         self.cases = [Case(examples.fresh(first), expected, given=True)]
-        for call in given[1:]:
-            layout, inputs = Layout.of(call)
-            if layout.key == self.layout.key and _kinds(inputs) == _kinds(first):
+        for index, call in enumerate(given[1:]):
+            try:
+                inputs = self._like_the_first(call)
+            except ValueError as error:
+                if others is None:
+                    raise UserError(
+                        "check_args may differ from example_args only in the sizes and values of tensors; "
+                        f"in check_args[{index}], {error}"
+                    ) from None
+            else:
                 self._add(inputs, given=True)
-            elif others is None:
-                raise UserError("check_args may differ from example_args only in the sizes and values of tensors")
         for inputs in self._variations(others):
             with contextlib.suppress(Exception):  # Eager refuses it, so it is no input of this module.
                 self._add(inputs, given=False)
 
         self.types = signature.infer([case.inputs for case in self.cases])
+        if checks.dynamic:
+            self._add_small_cases()
         self.tolerance = checks.tolerance
         if self.tolerance is None:
             self.tolerance = agreement.default_tolerance([*self.weights(), *first, *expected.values()])
@@ -96,7 +106,7 @@ class Job:
     @property
     def traced_case(self) -> Case:
         """The first with no varying size of 1, which compilers would take to be fixed."""
-        return next((case for case in self.cases if min(self.sizes(case).values(), default=2) > 1), self.cases[0])
+        return next((case for case in self.cases if not conditions.small(self.sizes(case))), self.cases[0])
 
     @property
     def given(self) -> list[Case]:
@@ -107,7 +117,7 @@ class Job:
         self.shared.clear()
         vars(self).pop("inputs", None)
 
-    def sizes(self, case: Case) -> signature.Sizes:
+    def sizes(self, case: Case) -> conditions.Sizes:
         return signature.sizes_of(self.types, case.inputs)
 
     def weights(self) -> list[Tensor]:
@@ -165,19 +175,51 @@ class Job:
                     error = agreement.compare(field, answer.get(field), expected, self.tolerance, self._scales[field])
                     worst = max(worst, error)
             except Disagreement as error:
-                raise Disagreement(f"{error}, in call {index + 1}, on {examples.shapes(case.inputs)}") from None
+                raise Disagreement(f"{error}, in call {index + 1}, on {self._describe(case)}") from None
         return worst
+
+    def _describe(self, case: Case) -> str:
+        if len(case.inputs) <= _MOST_SHAPES_SHOWN:
+            return examples.shapes(case.inputs)
+        where = conditions.describe(self.sizes(case), signature.axes(self.arguments, self.types))
+        return f"a call where {where}" if where else "the example's sizes"
+
+    def _like_the_first(self, call: Call) -> list[Tensor]:
+        inputs = self.arguments.take(*call)
+        for name, tensor, first in zip(self.arguments.names, inputs, self.cases[0].inputs, strict=True):
+            if not isinstance(tensor, Tensor) or _kind(tensor) != _kind(first):
+                raise ValueError(f"{name} is not a tensor of the example's dtype, device and rank")
+        return inputs
 
     def _variations(self, others: Sequence[Call] | None) -> list[list[Tensor]]:
         first = self.cases[0].inputs
         if others is not None:
-            flat = (Layout.of(call) for call in others)
-            return [
-                inputs for layout, inputs in flat if (layout.key, _kinds(inputs)) == (self.layout.key, _kinds(first))
-            ]
+            alike = []
+            for call in others:
+                with contextlib.suppress(ValueError):
+                    alike.append(self._like_the_first(call))
+            return alike
         batch = examples.batch_size(first)
         sizes = [batch, batch + 3, 1] if batch and self.checks.dynamic else [batch]
         return [examples.varied(first, size) for size in dict.fromkeys(sizes)]
+
+    def _add_small_cases(self) -> None:
+        """Cuts the given calls to a size of 1 along each varying axis, and to 0 where one of them has that size."""
+        shown = [self.sizes(case) for case in self.given]
+        cuts = [(name, size) for name in shown[0] for size in (0, 1) if size or any(not each[name] for each in shown)]
+        tried = [conditions.small(self.sizes(case)) for case in self.cases]
+        start = len(self.cases)
+        sources = sorted(self.given, key=lambda case: sum(tensor.numel() for tensor in case.inputs))
+        for source in sources:  # The list grows, so that cuts combine.
+            sizes = self.sizes(source)
+            for name, size in cuts:
+                small = conditions.small(sizes | {name: size})
+                if size < sizes[name] and small not in tried and len(self.cases) < start + _MOST_SMALL_CASES:
+                    tried.append(small)
+                    count = len(self.cases)
+                    with contextlib.suppress(Exception):  # An index is now out of range, for example.
+                        self._add(_cut(source.inputs, self.types, name, size), given=False)
+                    sources += self.cases[count:]
 
     def _add(self, inputs: list[Tensor], given: bool) -> None:
         output, expected = self.answer(self.copy(), inputs)
@@ -187,8 +229,15 @@ class Job:
             self.obstacle = self.obstacle or "its result holds Python values that change with its input"
 
 
-def _kinds(tensors: Sequence[Tensor]) -> list[object]:
-    return [(tensor.dtype, tensor.device, tensor.dim()) for tensor in tensors]
+def _kind(tensor: Tensor) -> object:
+    return tensor.dtype, tensor.device, tensor.dim()
+
+
+def _cut(tensors: Sequence[Tensor], types: Sequence[signature.TensorType], name: str, size: int) -> list[Tensor]:
+    return [
+        tensor[tuple(slice(size if each == name else None) for each in kind.shape)]
+        for tensor, kind in zip(tensors, types, strict=True)
+    ]
 
 
 def _outputs(value: Any, name: str, depth: int = 2) -> Answer:

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from treadle_common.errors import UserError
-from treadle_jit import memory, tree
+from treadle_jit import examples, memory, tree
+from treadle_jit.arguments import Call, Parameters
 from treadle_jit.backends import registry
 from treadle_jit.backends.interface import Backend
 from treadle_jit.errors import summary
@@ -40,7 +41,7 @@ _records: weakref.WeakKeyDictionary[nn.Module, Record] = weakref.WeakKeyDictiona
 
 def optimize(
     module: M,
-    example_args: Any,
+    example_args: Any = (),
     example_kwargs: Mapping[str, Any] | None = None,
     *,
     check_args: Sequence[Any] = (),
@@ -60,9 +61,11 @@ def optimize(
 
     Args:
         module: in the mode, training or eval, in which it will be used.
-        example_args: the positional arguments of a typical call. Anything but a tuple or list is the only argument.
+        example_args: the positional arguments of a typical call. Anything but a tuple or list is the only argument,
+            except for a dict that the module takes only as keywords.
         example_kwargs: its keyword arguments.
-        check_args: the positional arguments of more calls to check and time. Sizes that differ among them may vary.
+        check_args: more calls to check and time, each as positional arguments or as a dict of keywords. Sizes that
+            differ among them may vary.
         backends: names or instances. By default, all that are registered.
         budget: seconds after which no more compilers are started.
         gradients: compile, check and time the backward pass too.
@@ -87,7 +90,7 @@ def optimize(
         # torch's compilers use parts of torch that it has deprecated. Under `-W error` that would fail them all.
         warnings.filterwarnings("ignore", category=DeprecationWarning, module="torch")
         warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)`", FutureWarning)
-        calls = [(_as_tuple(args), dict(example_kwargs or {})) for args in (example_args, *check_args)]
+        calls = _calls(module, example_args, dict(example_kwargs or {}), check_args)
         if gradients and not any(tensor.requires_grad for tensor in tensors_in((calls, [*module.parameters()]))):
             calls = pytree.tree_map_only(Tensor, lambda t: t.detach().requires_grad_(t.is_floating_point()), calls)
         try:
@@ -127,6 +130,37 @@ def settings(root: nn.Module) -> object:
         for path, module in root.named_modules()
     ]
     return plain, [(slot.path, TensorType.of(slot.holder[slot.key])) for slot in tree.slots(root)]
+
+
+def _calls(module: nn.Module, example: Any, kwargs: dict[str, Any], others: Sequence[Any]) -> list[Call]:
+    if isinstance(others, Mapping):
+        raise UserError("check_args is a list of calls; put the dict in one")
+    args = _as_tuple(example)
+    if isinstance(example, Mapping) and _only_as_keywords(module, example, kwargs):
+        args, kwargs = (), {**example, **kwargs}
+    takes_a_dict = bool(args) and isinstance(args[0], Mapping)
+    positional = Parameters.of(module).positional
+    calls: list[Call] = [(args, kwargs)]
+    for other in others:
+        if isinstance(other, Mapping) and not (takes_a_dict and other.keys() == args[0].keys()):
+            calls.append(((), {**kwargs, **other}))
+        else:
+            given = _as_tuple(other)
+            calls.append((given, {name: kwargs[name] for name in kwargs if name not in positional[: len(given)]}))
+    return calls
+
+
+def _only_as_keywords(module: nn.Module, example: Mapping[str, Any], kwargs: dict[str, Any]) -> bool:
+    def runs(call: Call) -> bool:
+        layout, tensors = examples.Layout.of(call)
+        args, keywords = layout.fill(examples.fresh(tensors))
+        try:
+            tree.scratch(module)(*args, **keywords)
+        except Exception:
+            return False
+        return True
+
+    return not runs(((example,), kwargs)) and runs(((), {**example, **kwargs}))
 
 
 def _as_tuple(args: Any) -> tuple[Any, ...]:

@@ -85,6 +85,7 @@ def _attributes(root: nn.Module) -> dict[str, object]:
         for path, module in root.named_modules()
         if not isinstance(module, torch.jit.ScriptModule)
         for name, value in (vars(module) | module._buffers).items()
+        if name not in tree.DERIVED_ATTRIBUTES
     }
 
 

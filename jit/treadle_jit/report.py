@@ -2,10 +2,12 @@
 
 import dataclasses
 import json
+import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 _VERSION = 1
+_LONGEST_ACCEPTS = 110
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Report:
         name = f"{self.path} ({self.module})" if self.path else self.module
         yield f"{name}: {', '.join(facts)}" + (" (remembered)" if self.remembered else "")
 
-        details = [f"accepts {self.accepts}"] if self.accepts else []
+        details = [f"accepts {textwrap.shorten(self.accepts, _LONGEST_ACCEPTS)}"] if self.accepts else []
         details += [self.note] if self.note else []
         details += [f"not {attempt.backend}: {attempt.reason}" for attempt in self.attempts if attempt.reason]
         yield from (("│ " if self.children else "  ") + detail for detail in details)

@@ -1,84 +1,55 @@
 """One file that holds compiled code and weights, and runs without the model's source."""
 
+import contextlib
 import dataclasses
 import io
 import os
-from collections.abc import Mapping, Sequence
+import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from treadle_common import atomic
 from treadle_common.errors import UserError
-from treadle_jit import archive, search, tree
+from treadle_jit import archive, encoding, loaded, search, tree
+from treadle_jit.arguments import Arguments, Parameters
 from treadle_jit.backends import registry
-from treadle_jit.backends.interface import Compiled, Run
+from treadle_jit.backends.interface import Compiled
 from treadle_jit.backends.torchscript import TorchScript
-from treadle_jit.dispatch import result_builder
 from treadle_jit.errors import CompileError, summary
 from treadle_jit.examples import Layout
 from treadle_jit.job import Job
 from treadle_jit.optimization import Record, record_of, settings
 from treadle_jit.signature import Signature, TensorType
+from treadle_jit.torchscript import compiler
+from treadle_jit.torchscript.quiet import quiet
 
 _KIND = "treadle-jit module"
 
 
-class Loaded(nn.Module):
-    """A saved module, for inference. It refuses calls that its code was not checked for."""
-
-    def __init__(self, run: Run, weights: list[Tensor], signature: Signature, output: Layout) -> None:
-        super().__init__()
-        self._run, self._weights, self._signature, self._result = run, weights, signature, result_builder(output)
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        try:
-            inputs = self._signature.admit(args, kwargs)
-        except ValueError as error:
-            raise UserError(str(error)) from None
-        return self._result(self._run(*self._weights, *[t.detach() if t.requires_grad else t for t in inputs]))
-
-    def extra_repr(self) -> str:
-        return str(self._signature)
-
-
-def save(module: nn.Module, path: str | os.PathLike[str]) -> str:
+def save(module: nn.Module, path: str | os.PathLike[str], *, torchscript: bool = False) -> str:
     """Writes a module that `optimize` returned, with its present weights, and returns the back end in the file.
 
     That is the fastest that compiled the whole tree, agreed with eager, and can be saved. It is checked again first.
+    With `torchscript`, the file is the scripted module alone, for `torch.jit.load` and libtorch.
     """
     record = record_of(module)
-    name, condition, payload = _best_code(record)
     old = record.job
     if settings(module) != record.settings:
         raise UserError("the module's mode, dtype, attributes or children have changed; optimize it again, then save")
     calls = [old.layout.fill(case.inputs) for case in old.cases]
     given = len(old.given)
-    with torch.inference_mode(False), tree.preserved(module):
+    with torch.inference_mode(False), tree.preserved(module), atomic.replacing(Path(path)) as partial:
         job = Job(module, calls[:given], old.checks, calls[given:])
+        if not torchscript:
+            return _write(record, job, partial)
         try:
-            backend = next(backend for backend in record.backends if backend.name == name)
-            signature = search.check(job, Compiled(backend.load(payload), condition))[0].signature
+            partial.write_bytes(_scripted(job, with_weights=True))
         except Exception as error:
-            raise CompileError(f"nothing was saved: the {name} code fails its check: {summary(error)}") from error
-
-    weights = io.BytesIO()
-    torch.save([weight.detach().contiguous() for weight in job.weights()], weights)
-    manifest = {
-        "backend": name,
-        # TorchScript is source text, which later releases of torch read on any machine.
-        "machine": None if isinstance(backend, TorchScript) else archive.machine(),
-        "arguments": _encode(job.layout),
-        "result": _encode(job.output),
-        "types": [dataclasses.asdict(kind) for kind in signature.types],
-        "condition": signature.condition,
-        "checked": signature.checked,
-    }
-    with atomic.replacing(Path(path)) as partial:
-        archive.write(partial, _KIND, manifest, {"code": payload, "weights": weights.getvalue()})
-    return name
+            raise CompileError(f"nothing was saved: {summary(error).removeprefix('CompileError: ')}") from error
+        return TorchScript.name
 
 
 def load(path: str | os.PathLike[str]) -> nn.Module:
@@ -94,13 +65,63 @@ def load(path: str | os.PathLike[str]) -> nn.Module:
         if missing := sorted(set(built["instructions"]) - set(here["instructions"])):
             raise UserError(f"{path} may use {', '.join(missing)}, which this CPU lacks; compile it again here")
     backend = registry.find(manifest["backend"])
+    takes, returns = (Layout.of(encoding.decode(manifest[part]))[0] for part in ("arguments", "result"))
+    # The parameters, the tree and the script are optional parts of the format.
+    parameters = Parameters(*encoding.decode(manifest.get("parameters", [])))
     types = [TensorType(**fields) for fields in manifest["types"]]
-    signature = Signature(_decode(manifest["arguments"]), types, manifest["condition"], manifest["checked"])
+    signature = Signature(Arguments(takes, parameters), types, manifest["condition"], manifest["checked"])
     try:
         weights = torch.load(io.BytesIO(blobs["weights"]), weights_only=True)
-        return Loaded(backend.load(blobs["code"]), weights, signature, _decode(manifest["result"]))
+        run = backend.load(blobs["code"])
     except RuntimeError as error:
         raise UserError(f"{path} cannot run on this machine: {summary(error)}") from error
+    outline = manifest.get("tree") or loaded.bare_outline(len(weights))
+    return loaded.Loaded(outline, weights, loaded.Script(blobs.get("script")), run, signature, returns)
+
+
+def _write(record: Record, job: Job, path: Path) -> str:
+    name, condition, payload = _best_code(record)
+    try:
+        backend = next(backend for backend in record.backends if backend.name == name)
+        signature = search.check(job, Compiled(backend.load(payload), condition))[0].signature
+    except Exception as error:
+        raise CompileError(f"nothing was saved: the {name} code fails its check: {summary(error)}") from error
+    weights = io.BytesIO()
+    torch.save([weight.detach().contiguous() for weight in job.weights()], weights)
+    blobs = {"code": payload, "weights": weights.getvalue()}
+    if job.checks.dynamic:
+        with contextlib.suppress(Exception):  # Many modules cannot be scripted, and their code is saved all the same.
+            blobs["script"] = _scripted(job, with_weights=False)
+    manifest = {
+        "backend": name,
+        # TorchScript is source text, which later releases of torch read on any machine.
+        "machine": None if isinstance(backend, TorchScript) else archive.machine(),
+        "arguments": encoding.encode(job.layout.blank()),
+        "parameters": encoding.encode(dataclasses.astuple(job.arguments.parameters)),
+        "result": encoding.encode(job.output.blank()),
+        "types": [dataclasses.asdict(kind) for kind in signature.types],
+        "condition": signature.condition,
+        "checked": signature.checked,
+        "tree": loaded.outline(job.module),
+    }
+    archive.write(path, _KIND, manifest, blobs)
+    return name
+
+
+def _scripted(job: Job, with_weights: bool) -> bytes:
+    """The module in TorchScript, which keeps its branches and so serves any call. Raises unless it agrees with eager."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # About marks and traces, which the comparison with eager settles.
+        script: Any = compiler.script(job.copy())
+    job.verify(script, job.cases)
+    tensors, file = tree.named_tensors(script), io.BytesIO()
+    try:
+        tree.assign(script, {} if with_weights else dict.fromkeys(tensors, torch.empty(0)))
+        with quiet():
+            torch.jit.save(script, file)
+    finally:
+        tree.assign(script, tensors)  # Children that were TorchScript already are the caller's own.
+    return file.getvalue()
 
 
 def _best_code(record: Record) -> tuple[str, str, bytes]:
@@ -114,34 +135,3 @@ def _best_code(record: Record) -> tuple[str, str, bytes]:
         raise CompileError(f"nothing was saved: no back end that can be saved took all of {report.module} ({why})")
     _, name = min((attempt.seconds, attempt.backend) for attempt in outcome.attempts if attempt.backend in outcome.code)
     return name, *outcome.code[name]
-
-
-def _encode(layout: Layout) -> Any:
-    """As JSON. The model's own containers become plain ones, since their classes will not be there to load."""
-
-    def encode(value: Any) -> Any:
-        if value is ...:
-            return {"tensor": None}
-        if isinstance(value, Mapping):
-            return {"dict": [[key, encode(item)] for key, item in value.items()]}
-        if isinstance(value, Sequence) and not isinstance(value, str):
-            return {"list" if isinstance(value, list) else "tuple": [encode(item) for item in value]}
-        if dataclasses.is_dataclass(value):
-            return encode(vars(value))
-        if not isinstance(value, bool | int | float | str | None):
-            raise UserError(f"cannot save a module that takes or returns a {type(value).__name__}")
-        return value
-
-    return encode(layout.fill([...] * len(layout.names)))
-
-
-def _decode(encoded: Any) -> Layout:
-    def decode(value: Any) -> Any:
-        if not isinstance(value, dict):
-            return value
-        [(kind, items)] = value.items()
-        if kind == "dict":
-            return {tuple(key) if isinstance(key, list) else key: decode(item) for key, item in items}
-        return torch.empty(0) if kind == "tensor" else (list if kind == "list" else tuple)(map(decode, items))
-
-    return Layout.of(decode(encoded))[0]

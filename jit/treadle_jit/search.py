@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from treadle_jit import examples, memory, signature, timing, tree
+from treadle_jit import conditions, examples, memory, signature, timing, tree
+from treadle_jit.arguments import Call
 from treadle_jit.backends.capture import require_examples
 from treadle_jit.backends.interface import Backend, Compiled, Run
 from treadle_jit.dispatch import Program
 from treadle_jit.errors import Declined, Disagreement, summary
-from treadle_jit.job import Call, Case, Job
+from treadle_jit.job import Case, Job
 from treadle_jit.memory import Memory, Outcome
 from treadle_jit.report import Attempt, Report, duration
 
@@ -40,7 +41,7 @@ class Plan:
 
 def check(job: Job, compiled: Compiled) -> tuple[Program, float]:
     """The code with the calls that it is right for, and its largest error. Raises unless it agrees with eager."""
-    cases = [case for case in job.cases if signature.holds(compiled.condition, job.sizes(case))]
+    cases = [case for case in job.cases if conditions.holds(compiled.condition, job.sizes(case))]
     require_examples(job, compiled.condition)
     count, calls = len(job.output.names), 0
 
@@ -53,11 +54,11 @@ def check(job: Job, compiled: Compiled) -> tuple[Program, float]:
 
     def program(run: Run, checked: list[Case]) -> Program:
         sizes = [job.sizes(case) for case in checked]
-        return Program(run, signature.Signature(job.layout, job.types, compiled.condition, sizes), job)
+        return Program(run, signature.Signature(job.arguments, job.types, compiled.condition, sizes), job)
 
     module = program(counted, cases).install(job.copy())
-    # Compilers never promise a size of 1, so being wrong there costs only that size.
-    optional = [case for case in cases if not case.given and 1 in job.sizes(case).values()]
+    # Compilers never promise a size of 0 or 1, so being wrong there costs only that size.
+    optional = [case for case in cases if not case.given and conditions.small(job.sizes(case))]
     passed = [case for case in cases if case not in optional]
     error = job.verify(module, passed, _ROUNDS)
     if calls != _ROUNDS * len(passed):

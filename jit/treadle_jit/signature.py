@@ -1,6 +1,5 @@
 """Which calls a compiled function is known to be right for."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -8,11 +7,15 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from treadle_jit.examples import Layout
-
-Sizes = dict[str, int]
+from treadle_jit import conditions
+from treadle_jit.arguments import Arguments
+from treadle_jit.conditions import Sizes
 
 _REMEMBERED_SHAPES = 4096
+
+
+class WrongType(ValueError):
+    """An argument is not a plain tensor of the example's dtype, device and rank."""
 
 
 @dataclass(frozen=True)
@@ -54,39 +57,36 @@ def sizes_of(types: Sequence[TensorType], tensors: Sequence[Tensor]) -> Sizes:
     }
 
 
-def holds(condition: str, sizes: Sizes) -> bool:
-    """Conditions come from back ends, directly or in a file that also holds their machine code."""
-    return bool(eval(condition, {"math": math, "torch": torch}, sizes))
-
-
-def exactly(alternatives: Sequence[Sizes]) -> str:
-    """The condition that only these sizes meet."""
-    terms = (" and ".join(f"{name} == {size}" for name, size in sizes.items()) or "True" for sizes in alternatives)
-    return " or ".join(dict.fromkeys(terms))
+def axes(arguments: Arguments, types: Sequence[TensorType]) -> dict[str, str]:
+    """How messages name each varying size: by the first axis that has it."""
+    found: dict[str, str] = {}
+    for argument, kind in zip(arguments.names, types, strict=True):
+        for axis, size in enumerate(kind.shape):
+            if isinstance(size, str):
+                found.setdefault(size, f"{argument}.shape[{axis}]")
+    return found
 
 
 class Signature:
-    """Admits a call if its sizes were checked, or are all at least 2 and meet the condition.
+    """Admits a call whose sizes meet the condition, if a checked call had its sizes of 0 and 1 in the same places."""
 
-    Compilers assume that a varying size is neither 0 nor 1, so those are taken only where they were seen to work.
-    """
-
-    def __init__(self, layout: Layout, types: Sequence[TensorType], condition: str, checked: Sequence[Sizes]) -> None:
-        self.layout, self.types, self.condition, self.checked = layout, types, condition, checked
-        self._positional = layout.fill(range(len(types))) == (tuple(range(len(types))), {}) and not layout.constants
+    def __init__(
+        self, arguments: Arguments, types: Sequence[TensorType], condition: str, checked: Sequence[Sizes]
+    ) -> None:
+        self.arguments, self.types, self.condition, self.checked = arguments, types, condition, checked
+        places = tuple(range(len(types)))
+        self._positional = arguments.layout.fill(places) == (places, {}) and not arguments.layout.constants
+        self._axes = axes(arguments, types)
+        self._small = [{}, *map(conditions.small, checked)]
         self._admitted: set[tuple[Any, ...]] = set()
 
     def admit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
         """The call's tensors, contiguous. Raises ValueError, saying why, for a call that is outside the signature."""
-        leaves: Sequence[Any] = args
-        if kwargs or not self._positional or len(args) != len(self.types):
-            try:
-                leaves = self.layout.take((args, kwargs))
-            except ValueError as error:
-                raise ValueError(f"expected the arguments ({self.arguments()})") from error
-        for leaf in leaves:
+        plain = self._positional and not kwargs and len(args) == len(self.types)
+        leaves = args if plain else self.arguments.take(args, kwargs)
+        for name, leaf in zip(self.arguments.names, leaves, strict=True):
             if type(leaf) not in (Tensor, nn.Parameter) or leaf.layout != torch.strided or leaf.is_nested:
-                raise ValueError(f"expected plain dense tensors for ({self.arguments()}), not {type(leaf).__name__}")
+                raise WrongType(f"{name} must be a plain dense tensor, not {type(leaf).__name__}")
         key = tuple([(tensor.shape, tensor.dtype, tensor.device) for tensor in leaves])
         if key not in self._admitted:
             self._check(leaves)
@@ -94,22 +94,31 @@ class Signature:
                 self._admitted.add(key)
         return [tensor.contiguous() for tensor in leaves]
 
-    def arguments(self) -> str:
-        args, kwargs = self.layout.fill([_Bare(kind) for kind in self.types])
-        return ", ".join([*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())])
-
     def __str__(self) -> str:
-        return f"({self.arguments()})" + ("" if self.condition == "True" else f" where {self.condition}")
+        args, kwargs = self.arguments.layout.fill([_Bare(kind) for kind in self.types])
+        listed = ", ".join([*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())])
+        return f"({listed})" + ("" if self.condition == "True" else f" where {self.condition}")
 
     def _check(self, tensors: Sequence[Tensor]) -> None:
-        sizes = sizes_of(self.types, tensors)
-        for kind, tensor in zip(self.types, tensors, strict=True):
-            shape = tuple(sizes.get(size, -1) if isinstance(size, str) else size for size in kind.shape)
-            if TensorType.of(tensor) != TensorType(kind.dtype, kind.device, shape):
-                given = ", ".join(str(TensorType.of(each)) for each in tensors)
-                raise ValueError(f"expected ({self.arguments()}), not ({given})")
-        if sizes not in self.checked and not (min(sizes.values(), default=2) >= 2 and holds(self.condition, sizes)):
-            raise ValueError(f"the code for {self} is not known to be right at {exactly([sizes])}")
+        given = list(zip(self.arguments.names, self.types, map(TensorType.of, tensors), strict=True))
+        for name, kind, found in given:
+            if (found.dtype, found.device, len(found.shape)) != (kind.dtype, kind.device, len(kind.shape)):
+                raise WrongType(f"{name} must be {kind.dtype} of rank {len(kind.shape)} on {kind.device}, not {found}")
+        sizes: Sizes = {}
+        for name, kind, found in given:
+            for axis, (wanted, size) in enumerate(zip(kind.shape, found.shape, strict=True)):
+                if isinstance(wanted, int) and size != wanted:
+                    raise ValueError(f"{name}.shape[{axis}] is {size}, but it was {wanted} in every example")
+                if isinstance(wanted, str) and size != sizes.setdefault(wanted, int(size)):
+                    raise ValueError(
+                        f"{name}.shape[{axis}] is {size} and {self._axes[wanted]} is {sizes[wanted]}, "
+                        "but they were equal in every example"
+                    )
+        if (small := conditions.small(sizes)) not in self._small:
+            where = conditions.describe(small, self._axes)
+            raise ValueError(f"the code is not known to be right where {where}; give check_args such a call")
+        if not conditions.holds(self.condition, sizes):
+            raise ValueError(f"the code {conditions.explain(self.condition, sizes, self._axes)}")
 
 
 class _Bare(str):

@@ -12,6 +12,9 @@ from torch import nn
 
 M = TypeVar("M", bound=nn.Module)
 
+# torch's recurrent layers keep lists of their own parameters, and make them again when one is replaced.
+DERIVED_ATTRIBUTES = ("_flat_weights", "_flat_weight_refs")
+
 
 class Slot(NamedTuple):
     """A place where a module holds a tensor: a parameter, a buffer or a plain attribute."""
@@ -43,6 +46,21 @@ def slots(root: nn.Module) -> list[Slot]:
         for key, value in holder.items()
         if isinstance(value, torch.Tensor)
     ]
+
+
+def named_tensors(root: nn.Module) -> dict[str, torch.Tensor]:
+    """The parameters and buffers, under every name that they have."""
+    return dict([*root.named_parameters(remove_duplicate=False), *root.named_buffers(remove_duplicate=False)])
+
+
+def assign(root: nn.Module, tensors: dict[str, torch.Tensor]) -> None:
+    """Replaces the parameters and buffers of these names, even in TorchScript modules."""
+    for path, child in root.named_modules(remove_duplicate=False):
+        holders: list[Any] = [child._parameters, child._buffers]
+        for holder in holders:
+            for key in list(holder.keys()):
+                if (name := join(path, key)) in tensors:
+                    holder[key] = tensors[name]
 
 
 def mirror(root: M) -> M:

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle_jit.backends import capture
+from treadle_jit import conditions
+from treadle_jit.backends import capture, symbolic
 from treadle_jit.backends.interface import Backend, Compiled, Run
 from treadle_jit.errors import Declined
 from treadle_jit.job import Job
@@ -23,11 +24,11 @@ class AotInductor(Backend):
         if job.gradients:
             raise Declined("it has no backward pass")
         if not job.findings.differentiates:
-            built = capture.widest(job, functools.partial(_build, job, job.function))
+            built = capture.widest(job, functools.partial(_build, job, symbolic.function(job)))
             return Compiled(self.load(built.result), built.condition, built.result)
         flat = capture.without_autograd(job)
         built = capture.widest(job, functools.partial(_build, job, flat.result), try_varying=flat.varies)
-        return Compiled(self.load(built.result), capture.both(flat.condition, built.condition), built.result)
+        return Compiled(self.load(built.result), conditions.both(flat.condition, built.condition), built.result)
 
     def load(self, payload: bytes) -> Run:
         # `aoti_load_package` imports the compiler and probes the CPU with it, which takes seconds. What it returns
@@ -60,9 +61,9 @@ def _build(
         program = torch.export.export(_Exportable(function), tuple(inputs), dynamic_shapes=shapes, strict=False)
         arguments = program.graph_signature.user_inputs
         fakes = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder") if node.name in arguments]
-        capture.require_examples(job, capture.assumptions(fakes, dynamic))  # Before the costly part.
+        capture.require_examples(job, capture.assumptions(job, fakes, dynamic))  # Before the costly part.
         # Otherwise a heuristic such as "is this matrix small?" would confine the code to sizes near the example's.
         with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
             path = aoti_compile_and_package(program, package_path=f"{folder}/model.pt2")
         # Inductor may assume more than export did.
-        return Path(path).read_bytes(), capture.assumptions(fakes, dynamic)
+        return Path(path).read_bytes(), capture.assumptions(job, fakes, dynamic)

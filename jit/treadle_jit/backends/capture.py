@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
-from treadle_jit import examples, signature
+from treadle_jit import conditions, examples, signature
+from treadle_jit.backends import symbolic
 from treadle_jit.errors import Declined
 from treadle_jit.job import Job
 
@@ -38,12 +39,13 @@ def widest(
                 raise
     call = [tensor if job.gradients else tensor.detach() for tensor in examples.fresh(job.cases[0].inputs)]
     inputs = job.inputs[: len(job.function.slots)] + call
-    return Capture(trace(inputs, [{} for _ in inputs])[0], signature.exactly(given[:1]), varies=False)
+    return Capture(trace(inputs, [{} for _ in inputs])[0], conditions.exactly(given[:1]), varies=False)
 
 
 def require_examples(job: Job, condition: str) -> None:
-    if not all(signature.holds(condition, job.sizes(case)) for case in job.given):
-        raise Declined(f"its code holds only where {condition}")
+    for sizes in map(job.sizes, job.given):
+        if not conditions.holds(condition, sizes):
+            raise Declined(f"its code {conditions.explain(condition, sizes, signature.axes(job.arguments, job.types))}")
 
 
 def without_autograd(job: Job) -> Capture:
@@ -66,11 +68,11 @@ def _make_fx(job: Job, inputs: list[Tensor], dynamic: list[dict[int, str]]) -> t
         kinds = [DimDynamic.DYNAMIC if dim in dims else DimDynamic.STATIC for dim in range(tensor.dim())]
         source = tensor.detach().requires_grad_(real.requires_grad)
         fakes.append(mode.from_tensor(source, symbolic_context=StatelessSymbolicContext(dynamic_sizes=kinds)))
-    explicit = _ExplicitDetaches()
+    explicit, module = _ExplicitDetaches(), symbolic.function(job)
 
     def function(*tensors: Tensor) -> tuple[Tensor, ...]:
         with explicit, torch.enable_grad():
-            return job.function(*tensors)
+            return module(*tensors)
 
     graph = make_fx(function, tracing_mode="symbolic")(*fakes)
     # Autograd's own detaching of what it saves is traced too, and would cut the forces off from the weights.
@@ -83,7 +85,7 @@ def _make_fx(job: Job, inputs: list[Tensor], dynamic: list[dict[int, str]]) -> t
     output = graph.graph.output_node()
     output.args = (tuple(output.args[0]),)  # type: ignore[arg-type]
     graph.recompile()
-    return graph, assumptions(fakes, dynamic)
+    return graph, assumptions(job, fakes, dynamic)
 
 
 class _ExplicitDetaches(TorchFunctionMode):
@@ -102,38 +104,48 @@ class _ExplicitDetaches(TorchFunctionMode):
         return result
 
 
-def assumptions(fakes: Sequence[Any], dynamic: Sequence[dict[int, str]]) -> str:
-    """What has been assumed so far about these fake tensors' varying sizes, as a condition on their names.
-
-    A size of 1 is judged as 2 would be. Tracing says nothing about it, and `optimize` tries it before allowing it.
-    """
+def assumptions(job: Job, fakes: Sequence[Any], dynamic: Sequence[dict[int, str]]) -> str:
+    """What has been assumed so far about these fake tensors' varying sizes, as a condition on their names."""
     from torch.utils._sympy.printers import PythonPrinter
 
     sizes = [(name, fake.shape[dim]) for fake, dims in zip(fakes, dynamic, strict=True) for dim, name in dims.items()]
     terms = [f"{name} == {size}" for name, size in sizes if isinstance(size, int)]
-    symbolic = [(name, size.node) for name, size in sizes if not isinstance(size, int)]
-    if symbolic:
-        environment = symbolic[0][1].shape_env
-        names = {str(node.expr): name for name, node in symbolic if node.expr.is_Symbol}
-        printed = PythonPrinter().doprint
-        for name, node in symbolic:
-            if not node.expr.is_Symbol:
-                terms.append(f"{name} == {printed(node.expr)}")
-                continue
-            if (other := names[str(node.expr)]) != name:
-                terms.append(f"{name} == {other}")
+    nodes = [(name, size.node) for name, size in sizes if not isinstance(size, int)]
+    if not nodes:
+        return conditions.both(*terms)
+    environment = nodes[0][1].shape_env
+    names = {str(node.expr): name for name, node in nodes if node.expr.is_Symbol}
+
+    def printed(expression: Any) -> str:
+        return re.sub(r"\bs\d+\b", lambda symbol: names[symbol[0]], PythonPrinter().doprint(expression))
+
+    for name, node in nodes:
+        if (value := printed(node.expr)) != name:
+            terms.append(f"{name} == {value}")
+        if node.expr.is_Symbol:
             bounds = environment.var_to_range[node.expr]
-            terms += [f"{name} >= {bounds.lower}"] if bounds.lower > 2 else []
+            terms += [_excused(job, f"{name} >= {bounds.lower}")] if bounds.lower > 2 else []
             terms += [f"{name} <= {bounds.upper}"] if bounds.upper < 2**62 else []
-        guards = (environment.replace(guard.expr) for guard in environment.guards)
-        terms += [f"({printed(guard)})" for guard in guards if guard.free_symbols and not _evident(environment, guard)]
-        terms = [re.sub(r"\bs\d+\b", lambda symbol: f"max({names[symbol[0]]}, 2)", term) for term in terms]
-    return both(*terms)
+    for guard in dict.fromkeys(environment.replace(guard.expr) for guard in environment.guards):
+        if guard.free_symbols and not _evident(environment, guard):
+            terms.append(_excused(job, printed(guard), guard.is_Equality))
+    return conditions.both(*terms)
 
 
-def both(*conditions: str) -> str:
-    terms = [f"({term})" if " or " in term else term for term in dict.fromkeys(conditions) if term != "True"]
-    return " and ".join(terms) or "True"
+def _excused(job: Job, term: str, equality: bool = False) -> str:
+    """The term, or else the small sizes of a case that breaks it. `optimize` tries that case before allowing them.
+
+    A tracer takes every size to be at least 2, and so a batch of one molecule breaks `len(ptr) - 1 != 1`. An equality
+    may be what keeps the code inside its buffers, so it is excused only if it is about one size, and holds at 2.
+    """
+    names = conditions.names_in(term)
+    broken = [sizes for sizes in map(job.sizes, job.cases) if not conditions.holds(term, sizes)]
+    if equality:
+        harmless = len(names) == 1 and conditions.holds(term, {names[0]: 2})
+        broken = [{names[0]: sizes[names[0]]} for sizes in broken if harmless]
+    excuses = list(filter(None, map(conditions.small, broken)))
+    fewest = [excuse for excuse in excuses if not any(other.items() < excuse.items() for other in excuses)]
+    return f"{conditions.exactly(fewest)} or {term}" if fewest else term
 
 
 def _evident(environment: Any, guard: Any) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from treadle_jit import signature
+from treadle_jit import conditions
 from treadle_jit.backends import capture
 from treadle_jit.backends.interface import Backend, Compiled
 from treadle_jit.function import Function
@@ -31,11 +31,13 @@ class TorchCompile(Backend):
         # examples' sizes, or any once they have shown it which dimensions vary.
         given = [job.sizes(case) for case in job.given]
         general = all(len({sizes[name] for sizes in given} - {1}) > 1 for name in given[0])
-        condition = "True" if general else signature.exactly(given)
+        condition = conditions.exactly(given)
+        if general:  # Each combination of sizes of 0 and 1 is one more compilation.
+            condition = "True" if len(given[0]) < 2 else f"min({', '.join(given[0])}) > 1 or {condition}"
         if job.findings.differentiates:
             flat = capture.without_autograd(job)
             return Compiled(
-                functools.partial(self._compiled_call(), flat.result), capture.both(flat.condition, condition)
+                functools.partial(self._compiled_call(), flat.result), conditions.both(flat.condition, condition)
             )
         function = Function(job.module, job.layout)
         for kind in _repeated_blocks(function.module) or [[function.module]]:

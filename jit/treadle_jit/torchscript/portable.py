@@ -28,7 +28,7 @@ class _Portable(nn.Module):
         (python,) = self._python
         if torch.compiler.is_dynamo_compiling():
             return python(*args, **kwargs)
-        return torch.func.functional_call(python, _tensors(self), args, kwargs, tie_weights=False)
+        return torch.func.functional_call(python, tree.named_tensors(self), args, kwargs, tie_weights=False)
 
     def train(self, mode: bool = True) -> Any:
         for python in self._python or ():
@@ -38,14 +38,14 @@ class _Portable(nn.Module):
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
         for python in self._python or ():
-            _assign(python, _tensors(self))
+            tree.assign(python, tree.named_tensors(self))
         return self
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         archive = io.BytesIO()
         with quiet():
             torch.jit.save(self, archive)
-        tensors = _tensors(self)
+        tensors = tree.named_tensors(self)
         # Tensors go through the outer pickler, which keeps them tied and applies `map_location` to them. The empty
         # one tells `_unpickle` where that put them, even for a module whose only tensors are constants in its code.
         marker = torch.empty(0, device=next(iter(tensors.values())).device if tensors else _constants_device(self))
@@ -74,7 +74,7 @@ def deep_copy(module: Any, memo: dict[int, Any]) -> nn.Module:
     """torch's own copy of a TorchScript module has non-leaf parameters, whose gradients land in the original."""
     with torch.no_grad():
         result = wrap_cpp_module(copy.deepcopy(module._c))
-    _assign(result, copy.deepcopy(_tensors(module), memo))
+    tree.assign(result, copy.deepcopy(tree.named_tensors(module), memo))
     return _finish(result, _hidden(module))
 
 
@@ -82,7 +82,7 @@ def _unpickle(archive: bytes, marker: Tensor, tensors: _Tensors, hidden: _Hidden
     """Users' pickles name this function: it must keep its module, name and arguments."""
     with quiet():
         module = torch.jit.load(io.BytesIO(archive), map_location=marker.device)
-    _assign(module, tensors)
+    tree.assign(module, tensors)
     return _finish(module, hidden)
 
 
@@ -95,19 +95,6 @@ def _finish(module: nn.Module, hidden: _Hidden) -> nn.Module:
 
 def _hidden(root: nn.Module) -> _Hidden:
     return {path: set(child._non_persistent_buffers_set) for path, child in root.named_modules(remove_duplicate=False)}
-
-
-def _tensors(root: nn.Module) -> _Tensors:
-    return dict([*root.named_parameters(remove_duplicate=False), *root.named_buffers(remove_duplicate=False)])
-
-
-def _assign(root: nn.Module, tensors: _Tensors) -> None:
-    for path, child in root.named_modules(remove_duplicate=False):
-        holders: list[Any] = [child._parameters, child._buffers]
-        for holder in holders:
-            for key in list(holder.keys()):
-                if (name := tree.join(path, key)) in tensors:
-                    holder[key] = tensors[name]
 
 
 def _constants_device(module: Any) -> torch.device:
