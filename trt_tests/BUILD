@@ -7,6 +7,7 @@ py_library(
     srcs = glob(["treadle_qualify/**/*.py"]),
     data = [
         "treadle_qualify/data/summarize.jsonl",
+        "treadle_qualify/models.toml",
         "treadle_qualify/py.typed",
         "treadle_qualify/report/page.html",
     ],

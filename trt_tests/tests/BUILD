@@ -12,6 +12,7 @@ pytest_test(
     name = "plugin_test",
     timeout = "long",
     srcs = [
+        "test_lists.py",
         "test_plugin.py",
         "test_tensorrt_llm.py",
     ],
@@ -24,6 +25,7 @@ pytest_test(
     timeout = "long",
     srcs = [
         "test_commands.py",
+        "test_divergence.py",
         "test_gates.py",
         "test_report.py",
         "test_server.py",

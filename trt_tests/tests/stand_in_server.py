@@ -35,6 +35,13 @@ class Handler(http.server.BaseHTTPRequestHandler):
             choice["logprobs"] = {"token_logprobs": [None, -math.log(2), None if fault == "nan" else -math.log(8), -9]}
             if fault == "zeros":
                 choice["logprobs"] = {"token_logprobs": [0.0] * 4}
+        if request.get("logprobs") == 20 and fault != "no echo":
+            chances = {" a": 0.25, " b": 0.75} if fault == "skewed" else {" a": 0.5, " b": 0.5}
+            top = {token: 0.0 if fault == "zeros" else math.log(chance) for token, chance in chances.items()}
+            listed = [{"token": token, "logprob": value} for token, value in top.items()]
+            choice["logprobs"] = (
+                {"content": [{"top_logprobs": listed}]} if fault == "skewed" else {"top_logprobs": [top]}
+            )
         usage = None if fault == "some usage" and len(text) % 2 else {"completion_tokens": 5}
         self.reply({} if fault == "shapeless" else {"choices": [choice], "usage": usage})
 

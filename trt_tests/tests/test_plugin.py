@@ -1,13 +1,9 @@
 """The plugin in real pytest processes: what it costs, its marks, and its lists."""
 
-import codecs
 import tomllib
 from pathlib import Path
 
-import pytest
-
-from treadle_common.errors import UserError
-from treadle_qualify import hardware, selection
+from treadle_qualify import hardware
 
 H100 = ("NVIDIA H100 SXM", 81559, "9.0")
 L4 = ("NVIDIA L4", 23034, "8.9")
@@ -185,83 +181,3 @@ def test_ascend_devices(project, monkeypatch):
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "0,2")
     expected = (hardware.Device("Ascend 910B4", 32768), hardware.Device("Ascend 910B7", 57344))
     assert hardware.visible_devices(project.folder) == expected
-
-
-LISTED = """
-    import pytest, time
-    @pytest.mark.parametrize("case", ["a b", "x#1"])
-    def test_cases(case): pass
-    def test_broken(): assert False
-    def test_flaky(): assert False
-    def test_hangs(): time.sleep(600)
-    def test_unlisted(): pass
-"""
-
-
-def test_a_list_selects_and_orders_and_waives_excuse(project):
-    project.gpus(H100)
-    project.write("defs/examples/test_a.py", LISTED)
-    project.write(
-        "list.txt",
-        """
-        # Names are relative to defs/.
-        examples/test_a.py::test_hangs TIMEOUT (0.001)
-        examples/test_a.py::test_cases[x#1]  # a comment
-        defs/examples/test_a.py::test_flaky UNSTABLE (a race)
-        examples/test_a.py::test_cases[a b]
-        full:h100/examples/test_a.py::test_broken
-        full:A10/examples/test_a.py::test_unlisted
-        """,
-    )
-    project.write(
-        "waives.txt",
-        """
-        full:SM90/examples/test_a.py::test_cases[a b] SKIP (https://example.com/1#c2 (twice))
-        full:sm100/examples/test_a.py::test_cases[x#1] SKIP (elsewhere)
-        examples/test_a.py::test_broken XFAIL (known)
-        examples/test_other.py::test_not_collected SKIP (no matter)
-        """,
-    )
-    run = project.pytest("-F", "list.txt", "--waives-file=waives.txt", "-P", "H100")
-    assert list(run.outcomes.items()) == [
-        ("test_hangs", "failure: Failed: ran past its TIMEOUT of 0.001 minutes"),
-        ("test_cases[x#1]", "passed"),
-        ("test_flaky", "skipped: a race"),
-        ("test_cases[a b]", "skipped: https://example.com/1#c2 (twice)"),
-        ("test_broken", "skipped: known"),
-    ]
-    assert list(project.pytest("-F", "list.txt", "-R", "cases", "-k", "not b").outcomes) == ["test_cases[x#1]"]
-
-
-def test_a_misspelt_name_stops_the_run(project):
-    project.write("test_a.py", LISTED)
-    project.write("list.txt", "test_a.py::test_unlisted\ntest_a.py::test_brokn\n")
-    run = project.pytest("--test-list", "list.txt")
-    assert (run.returncode, run.outcomes) == (pytest.ExitCode.USAGE_ERROR, {})
-    assert (
-        "list.txt:2: no collected test is named test_a.py::test_brokn; did you mean test_a.py::test_broken"
-        in run.stderr
-    )
-
-
-def test_a_list_as_windows_saves_it(tmp_path):
-    (file := tmp_path / "list.txt").write_bytes(codecs.BOM_UTF8 + b"my tests/a.py::t\tskip(why) \r\n\r\n")
-    assert selection.read(file, None) == [selection.Entry(f"{file}:1", "my tests/a.py::t", "SKIP", "why")]
-
-
-@pytest.mark.parametrize(
-    ("line", "complaint"),
-    [
-        ("a.py::t SKIP flaky", "cannot read"),
-        ("a.py::t SKPI (flaky)", "cannot read"),
-        ("a.py", "cannot read"),
-        ("a.py::t TIMEOUT (soon)", "minutes"),
-        ("a.py::t TIMEOUT (0)", "minutes"),
-        ("a.py::t XFAIL (known) TIMEOUT (90)", "takes one of"),
-        ("% for x in y:", "Mako"),
-    ],
-)
-def test_a_bad_line_is_named(tmp_path, line, complaint):
-    (tmp_path / "list.txt").write_text("\n" + line)
-    with pytest.raises(UserError, match=rf"list.txt:2: .*{complaint}"):
-        selection.read(tmp_path / "list.txt", None)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import scipy.stats
 
 from treadle_common.errors import TreadleError
 from treadle_qualify import OpenAIServer, Task, cli, gates
@@ -90,6 +91,23 @@ def test_a_faulty_server_fails(qualify, fault, error):
     assert server_is_gone()
 
 
+def test_divergence_of_one_server_from_another(running, command):
+    reference = ["--reference-url", running("none"), "--samples=12"]
+    code, said = command("--url", url := running("skewed"), *reference, "--max-kl=0.1")
+    assert (code, "FAIL  KL divergence" in said) == (1, True)
+    report = json.loads(Path("qualify-report/report.json").read_text())
+    assert report["engine"]["kl_divergence"] == pytest.approx(scipy.stats.entropy([0.5, 0.5], [0.25, 0.75]))
+    assert "perplexity" not in [stage["name"] for stage in report["stages"]]
+    assert command("--url", url, *reference, "--max-kl=0.2")[0] == 0
+
+
+@pytest.mark.parametrize(("fault", "error"), [("no echo", "no top log-prob"), ("zeros", "nan is not a valid")])
+def test_a_server_without_a_distribution_fails(qualify, fault, error):
+    engine, reference = (OpenAIServer(command=serve(each)) for each in (fault, "none"))
+    with pytest.raises(pytest.fail.Exception, match=error):
+        qualify(engine, [gates.KLDivergence()], reference=reference, task=Task(samples=2))
+
+
 def test_both_servers_are_warm_when_they_are_timed(qualify):
     server = OpenAIServer(command=serve(), concurrency=1)
     qualify(server, [gates.Rouge()], reference=server, task=Task(samples=2))
@@ -150,7 +168,12 @@ def test_a_cancelled_command_leaves_a_report_and_no_server(project):
     [
         ("", "give --model"),
         ("--model . --rouge1 0.15", "from 0 to 100"),
-        ("--model ./no/such/folder", "neither a folder nor a hub name"),
+        ("--model ./no/such/folder", "there is no folder ./no/such/folder"),
+        ("--model ./absent", "there is no folder ./absent"),
+        ("--model pytest.ini", "pytest.ini is a file"),
+        ("--server-command 'absent {port}' --threads 2 --reference-model ./absent", "there is no folder ./absent"),
+        ("--server-command 'absent {port}' --threads 2", "unless it is for a --reference-model"),
+        ("--server-command 'absent {port}' --max-kl 0.1", "has no reference"),
         ("--model bin", "has no config.json"),
         ("--model . --datasets-root nowhere", "cannot read nowhere"),
         ("--model . --no-reference --min-speed-ratio 2", "has no reference"),

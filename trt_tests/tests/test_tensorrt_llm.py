@@ -111,6 +111,90 @@ def test_a_test_in_upstreams_style(cluster):
     ]
 
 
+# With upstream's imports, fixtures and ways of using them.
+UNCHANGED = """
+    import defs.ci_profiler, pytest, shlex
+    from defs.common import LORA_TARGETS, convert_weights, generate_summary_cmd, quantize_data, test_multi_lora_support
+    from defs.common import venv_check_call
+    from defs.conftest import get_gpu_device_list, get_sm_version, skip_no_nvls, skip_pre_ada
+    from defs.trt_test_alternative import check_call, exists
+
+    if get_sm_version() >= 103:
+        pytest.skip("too new", allow_module_level=True)
+
+    @skip_pre_ada
+    @pytest.mark.parametrize("llm_qwen_model_root", ["qwen2_7b_instruct", "qwen2_72b_instruct"], indirect=True)
+    def test_summary(qwen_example_root, llm_qwen_model_root, llm_venv, cmodel_dir, engine_dir, timeout_manager):
+        assert "H100" in get_gpu_device_list()[7] and 0 < timeout_manager.remaining_timeout <= 5400
+        defs.ci_profiler.start("convert")
+        with timeout_manager.timed_operation("convert"):
+            weights = convert_weights(llm_venv, qwen_example_root, cmodel_dir, "qwen", llm_qwen_model_root,
+                                      timeout=timeout_manager.remaining_timeout)
+        defs.ci_profiler.stop("convert")
+        assert exists(weights) and defs.ci_profiler.elapsed_time_in_sec("convert") > 0
+        check_call(shlex.join(["trtllm-build", "--checkpoint_dir=" + weights, "--output_dir=" + engine_dir]),
+                   shell=True)
+        venv_check_call(llm_venv, generate_summary_cmd(qwen_example_root, engine_dir=engine_dir))
+
+    def test_helper(llm_venv): quantize_data(llm_venv)
+    def test_constant(): list(LORA_TARGETS)
+    def test_fixture(llm_phi_model_root): pass
+    @skip_no_nvls
+    def test_mark(): pass
+"""
+
+
+def test_an_unchanged_test_runs_and_what_is_not_provided_skips_by_name(cluster):
+    cluster.write("R/examples/models/core/qwen/convert_checkpoint.py", WRITE)
+    cluster.write("R/examples/summarize.py", RECORD)
+    cluster.write("M/Qwen2-7B-Instruct/config.json", "{}")
+    cluster.write("examples/test_qwen.py", UNCHANGED)
+    cluster.write("examples/test_mine.py", "def test_typo(llm_vnev): pass")
+    cluster.write("list.txt", "examples TIMEOUT (90)")
+    run = cluster.pytest("examples", "--workspace=ws", "-F", "list.txt", "-W", "error")
+    assert run.outcomes.pop("test_typo").startswith("error"), run.stdout
+    lacks = "skipped: needs TensorRT-LLM's {}, which treadle_qualify does not provide".format
+    assert run.outcomes == {
+        "test_summary[qwen2_7b_instruct]": "passed",
+        "test_summary[qwen2_72b_instruct]": "skipped: needs qwen2_72b_instruct in $LLM_MODELS_ROOT; "
+        f"found no folder {cluster.folder}/M/Qwen2-72B-Instruct",
+        "test_helper": lacks("helper defs.common.quantize_data"),
+        "test_constant": lacks("helper defs.common.LORA_TARGETS"),
+        "test_fixture": lacks("fixture llm_phi_model_root"),
+        "test_mark": lacks("mark defs.conftest.skip_no_nvls"),
+    }
+    assert [" ".join(command) for command in calls(cluster)] == [
+        "R/examples/models/core/qwen/convert_checkpoint.py --model_dir=M/Qwen2-7B-Instruct "
+        "--output_dir=W/cmodels/qwen/float16/1-gpu --dtype=float16 --tp_size=1 --pp_size=1",
+        "trtllm-build --checkpoint_dir=W/cmodels/qwen/float16/1-gpu --output_dir=W/engines",
+        "R/examples/models/core/qwen/../../../summarize.py --test_trt_llm --check_accuracy --engine_dir W/engines",
+    ]
+
+
+def test_each_family_has_a_model_fixture_and_a_projects_own_defs_come_first(project):
+    models = [
+        ("llama_model_root", "llama-3.1-8b", "llama-3.1-model/Meta-Llama-3.1-8B"),
+        ("llama_model_root", "llama-v2-7b-hf", "llama-models-v2/llama-v2-7b-hf"),
+        ("llm_mistral_model_root", "mistral-7b-v0.3", "Mistral-7B-Instruct-v0.3"),
+        ("llm_mixtral_model_root", "Mixtral-8x22B-v0.1", "Mixtral-8x22B-v0.1"),
+        ("llm_qwen_model_root", "Qwen3-30B-A3B", "Qwen3/Qwen3-30B-A3B"),
+        ("llm_qwen_model_root", "Qwen3.5-4B", "Qwen3.5-4B"),
+        ("llm_granite_model_root", "granite-3.0-1b-a400m-instruct", "granite-3.0-1b-a400m-instruct"),
+        ("deepseek_v3_model_root", "DeepSeek-V3-Lite-fp8", "DeepSeek-V3-Lite/fp8"),
+        ("gemma_model_root", "gemma-3-1b-it", "gemma/gemma-3-1b-it"),
+    ]
+    source = "import pytest\nfrom defs.common import similar\nfrom defs.conftest import llm_models_root\n"
+    for index, (fixture, model, folder) in enumerate(models):
+        project.write(f"M/{folder}/config.json", "{}")
+        source += f"@pytest.mark.parametrize({fixture!r}, [{model!r}], indirect=True)\n"
+        source += f"def test_{index}({fixture}): assert {fixture} == llm_models_root() + similar + {folder!r}\n"
+    project.write("defs/__init__.py", "")
+    project.write("defs/common.py", "similar = '/'")
+    project.write("defs/test_a.py", source)
+    run = project.pytest(LLM_MODELS_ROOT="M")
+    assert list(run.outcomes.values()) == ["passed"] * len(models), run.stdout
+
+
 def test_the_grok_suite(cluster):
     shutil.copyfile(Path(__file__).parents[1] / "suites/test_grok.py", cluster.folder / "test_grok.py")
     run = cluster.pytest("--workspace=ws", "-o", "markers=trtllm\nmulti_gpu")

@@ -15,6 +15,7 @@ from treadle_common.errors import UserError
 from treadle_common.flags import flag
 from treadle_qualify import dataset, gates, pipeline
 from treadle_qualify.drivers.interface import Driver
+from treadle_qualify.drivers.launch import model_folder
 from treadle_qualify.drivers.server import OpenAIServer
 from treadle_qualify.drivers.tensorrt_llm import TensorRTLLM
 from treadle_qualify.drivers.treadle import Launcher, Treadle, stored_format
@@ -38,7 +39,7 @@ class Options:
     vocab_file: Path | None = flag("A SentencePiece model, in place of the model's tokenizer.", default=None)
     dp: int = flag("Treadle's data-parallel replicas.", default=1, minimum=1)
     device: str = flag("Treadle's device.", default="auto", metavar="NAME")
-    threads: int | None = flag("The threads of each Treadle rank.", default=None, minimum=1)
+    threads: int | None = flag("The threads of each Treadle rank, the reference's too.", default=None, minimum=1)
     launcher: Launcher = flag("What starts Treadle's ranks; auto is mpirun if there is one.", default="auto")
     set: tuple[str, ...] = flag("A setting for Treadle's --set.", default=(), metavar="SECTION.KEY=VALUE")
     url: str | None = flag("A running OpenAI-style server.", default=None, metavar="URL")
@@ -64,7 +65,7 @@ class Options:
     rouge2: float | None = flag("Likewise for ROUGE-2.", default=None)
     rouge_l: float | None = flag("Likewise for ROUGE-L.", default=None)
     must_catch: float = flag("The drop in ROUGE-1 that the paired test must be able to see.", default=10)
-    max_kl: float | None = flag("Most nats from float32. Default, for Treadle: 0.05.", default=None)
+    max_kl: float | None = flag("Most nats from the reference. Default, for Treadle: 0.05.", default=None)
     max_perplexity_ratio: float | None = flag("To the reference's. Default, for Treadle: 1.05.", default=None)
     min_agreement: float | None = flag("The share of words that must match the reference's.", default=None)
     min_speed_ratio: float | None = flag("To the reference's tokens a second.", default=None)
@@ -113,7 +114,9 @@ def _run(argv: list[str]) -> int:
 
 
 def _engine(options: Options) -> Driver:
-    treadle_only = ["dp", "device", "threads", "launcher", "set"]
+    treadle_only = ["dp", "device", "launcher", "set"]
+    if (options.url or options.server_command or options.trtllm_example) and not options.reference_model:
+        _refuse(options, ["threads"], "an engine other than Treadle, unless it is for a --reference-model")
     if options.url or options.server_command:
         _refuse(options, [*treadle_only, "quant", "dtype", "tp", "vocab_file", "trtllm_example"], "a server")
         try:
@@ -163,11 +166,13 @@ def _reference(options: Options, engine: Driver) -> Driver | None:
         _refuse(options, ["reference_model", "reference_url"], "--no-reference")
         return None
     if options.reference_url:
+        if not isinstance(engine, Treadle):  # For which it is the baseline of KL divergence and perplexity.
+            _refuse(options, ["reference_model"], "--reference-url")
         return OpenAIServer(url=options.reference_url)
     model = options.reference_model or (options.model if isinstance(engine, Treadle) else None)
     if model is None:
         return None
-    if stored_format(Path(model)):
+    if stored_format(model_folder(model)):  # A wrong name is found now, and not after the engine's run.
         raise UserError(f"{model} is converted; name its source with --reference-model, or pass --no-reference")
     return Treadle.float32(model, threads=options.threads, vocab_file=options.vocab_file)
 
@@ -187,7 +192,10 @@ def _gates(options: Options, engine: Driver, reference: Driver | None) -> list[g
     if isinstance(engine, Treadle):
         chosen.append(gates.KLDivergence() if options.max_kl is None else gates.KLDivergence(options.max_kl))
     else:
-        _refuse(options, ["max_kl"], "an engine other than Treadle")
+        if isinstance(engine, TensorRTLLM):
+            _refuse(options, ["max_kl"], "--trtllm-example; qualify trtllm-serve with --server-command")
+        if options.max_kl is not None:
+            chosen.append(gates.KLDivergence(options.max_kl))
         if type(engine) is not type(reference):
             _refuse(options, ["max_perplexity_ratio"], "a reference of another kind; compare two servers")
     if options.max_perplexity_ratio is not None:

@@ -1,16 +1,19 @@
 """TensorRT-LLM's fixtures, whose paths are strings as they are there, and `qualify`. Each imports what it needs."""
 
+import contextlib
 import os
 import re
 import shutil
+import signal
 import stat
 import tempfile
 import time
+import tomllib
 import warnings
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import pytest
 
@@ -137,17 +140,32 @@ def llm_rouge_root() -> str:
     return _in_models_root("rouge")
 
 
-@pytest.fixture(scope="module")
-def grok_model_root() -> str:
-    """$LLM_MODELS_ROOT/grok-1, which holds xAI's weights."""
-    return _existing("grok-1", "Grok-1's weights")
+class _TimeoutManager:
+    """A list's TIMEOUT stops the test by itself, so this has only to say how much of it is left."""
+
+    @property
+    def remaining_timeout(self) -> float | None:
+        return signal.getitimer(signal.ITIMER_REAL)[0] or None
+
+    def timed_operation(self, phase_name: str = "operation") -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+
+@pytest.fixture
+def timeout_manager() -> _TimeoutManager:
+    """Has `remaining_timeout`, the seconds left of the test's TIMEOUT, and `timed_operation`."""
+    return _TimeoutManager()
 
 
 @pytest.fixture(scope="module")
 def grok_code_root(llm_venv: "Venv", _qualify_workspace: Path) -> str:
     """A copy of $LLM_MODELS_ROOT/grok-github, xAI's code, that stages its files in the workspace."""
     copy = Path(llm_venv.get_working_directory(), "grok-github")
-    shutil.copytree(_existing("grok-github", "xAI's grok-1 repository"), copy, dirs_exist_ok=True)
+    shutil.copytree(
+        _existing("xAI's grok-1 repository in $LLM_MODELS_ROOT", [_in_models_root("grok-github")]),
+        copy,
+        dirs_exist_ok=True,
+    )
     for path in (copy, *copy.rglob("*")):  # A store of models is often read-only, and the copy has its modes.
         path.chmod(path.stat().st_mode | stat.S_IWUSR)
     loader = copy / "checkpoint.py"
@@ -164,7 +182,31 @@ def _in_models_root(name: str) -> str:
     return os.path.join(llm_models_root(), name)
 
 
-def _existing(name: str, what: str) -> str:
-    if not os.path.isdir(folder := _in_models_root(name)):
-        unmet(f"{what} in $LLM_MODELS_ROOT/{name}", f"no folder {folder}")
-    return folder
+def _existing(what: str, candidates: Sequence[str]) -> str:
+    return next(filter(os.path.isdir, candidates), None) or unmet(what, f"no folder {candidates[0]}")
+
+
+def _example_fixture(name: str, example: str) -> object:
+    def fixture(llm_root: str) -> str:
+        kinds = ("examples/models/core", "examples/models/contrib", "examples")
+        return _existing(f"the {example} example in $LLM_ROOT", [f"{llm_root}/{kind}/{example}" for kind in kinds])
+
+    fixture.__doc__ = f"The folder of the {example} example in $LLM_ROOT."
+    return pytest.fixture(fixture, name=name, scope="module")
+
+
+def _model_fixture(name: str, row: dict[str, Any]) -> object:
+    def fixture(request: pytest.FixtureRequest) -> str:
+        if (model := getattr(request, "param", row.get("default"))) is None:
+            pytest.fail(f"{name} needs a model's name, through parametrize(..., indirect=True)", pytrace=False)
+        known = row.get("folders", {}).get(model)
+        folders = [known] if known else [os.path.join(parent, model) for parent in row.get("inside", [""])]
+        return _existing(f"{model} in $LLM_MODELS_ROOT", list(map(_in_models_root, folders)))
+
+    fixture.__doc__ = f"A model's folder in $LLM_MODELS_ROOT, for {', '.join(row['families'])}."
+    return pytest.fixture(fixture, name=name, scope="module")
+
+
+_TABLE = tomllib.loads(Path(__file__).with_name("models.toml").read_text(encoding="utf-8"))
+globals().update({name: _example_fixture(name, example) for name, example in _TABLE["examples"].items()})
+globals().update({name: _model_fixture(name, row) for name, row in _TABLE["models"].items()})

@@ -199,7 +199,7 @@ class Perplexity(Gate):
 
 @dataclass(frozen=True)
 class KLDivergence(Gate):
-    """The mean divergence from the driver's baseline must be below `most` nats."""
+    """The mean divergence must be below `most` nats: from the driver's baseline, or else from the reference."""
 
     most: float = 0.05
     needs_perplexity: ClassVar[bool] = True
@@ -208,7 +208,9 @@ class KLDivergence(Gate):
         _check("a KL divergence", self.most, 0, math.inf)
 
     def judge(self, engine: Scored, reference: Scored | None) -> Verdict:
-        verdict = _verdict("KL divergence", engine.measurement.kl_divergence, "below", self.most, "nats, from float32")
+        count = len(engine.measurement.top_logprobs)
+        detail = f"nats, from the reference's likeliest tokens in {count} contexts" if count else "nats, from float32"
+        verdict = _verdict("KL divergence", engine.measurement.kl_divergence, "below", self.most, detail)
         if verdict.value is not None and verdict.value < -_ROUNDING_NATS:
             return replace(verdict, passed=False, needed="at least 0")
         return verdict

@@ -74,6 +74,7 @@ class Job:
       task: what to ask. A reference's has no sampling prompt.
       articles, prompts: each sample's article, and the prompt that holds it.
       wants_perplexity: whether a gate needs perplexity or KL divergence.
+      contexts: texts after which a gate needs the likeliest next tokens, if it does.
       folder: for scratch files, removed after the run. Commands start here.
     """
 
@@ -81,6 +82,7 @@ class Job:
     articles: Sequence[str]
     prompts: Sequence[str]
     wants_perplexity: bool
+    contexts: Sequence[str] = ()
     folder: Path
     _label: str
     _stages: list[Stage]

@@ -16,13 +16,14 @@ DECLARATIONS = (
     "skip_less_mpi_world_size(n): needs n MPI ranks or, outside mpirun, n devices",
     "skip_device_not_contain(words): needs devices with one of these words in their name",
     "skip_pre_ada: needs SM 89 or later",
+    "support_fp8: needs SM 89 or later",
     "skip_pre_hopper: needs SM 90 or later",
     "skip_pre_blackwell: needs SM 100 or later",
     "skip_post_blackwell: needs a device before SM 100",
     "skip_nvlink_inactive: needs NVLink",
 )
 _NAMES = frozenset(line.partition(":")[0].partition("(")[0] for line in DECLARATIONS)
-_FIRST_SM = {"skip_pre_ada": 89, "skip_pre_hopper": 90, "skip_pre_blackwell": 100}
+_FIRST_SM = {"skip_pre_ada": 89, "support_fp8": 89, "skip_pre_hopper": 90, "skip_pre_blackwell": 100}
 _BLACKWELL = 100
 
 

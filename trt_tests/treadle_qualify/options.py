@@ -6,11 +6,14 @@ from typing import Any
 
 import pytest
 
+MINUTES = pytest.StashKey[float]()  # A test's TIMEOUT.
+
 # Each option's spellings, what it takes, and its help.
 _OPTIONS = (
     (("--require-hardware",), None, "fail a test whose hardware is missing, and a run in which no test passed"),
     (("--datasets-root",), "DIR", "the folder of summarize.jsonl and other data sets"),
     (("--test-list", "-F"), "FILE", "run only this file's tests, in its order"),
+    (("--test-db-match",), "KEY=VALUE,...", "values for the conditions of a --test-list that is test-db YAML"),
     (("--waives-file", "-S"), "FILE", "skip or excuse this file's tests"),
     (("--test-prefix", "-P"), "NAME", "the platform, for lines that start with full:NAME/"),
     (("--regexp", "-R"), "PATTERN", "run only the tests whose names match"),

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from treadle_common.errors import TreadleError, UserError
-from treadle_qualify import dataset
+from treadle_qualify import dataset, divergence
 from treadle_qualify.drivers.interface import Driver
-from treadle_qualify.gates import Gate, Perplexity, Scored, sampling_verdict
+from treadle_qualify.drivers.server import OpenAIServer
+from treadle_qualify.drivers.treadle import Treadle
+from treadle_qualify.gates import Gate, KLDivergence, Perplexity, Scored, sampling_verdict
 from treadle_qualify.job import Job, describe
 from treadle_qualify.report import files
 from treadle_qualify.result import Result
@@ -28,7 +30,7 @@ def run(
     title: str,
 ) -> Result:
     """A stage or a gate that fails makes a result that has not passed. A mistake of the caller's raises UserError."""
-    _check(gates, reference)
+    _check(engine, gates, reference)
     result = Result(
         title=title,
         output=output,
@@ -38,14 +40,16 @@ def run(
         samples=dataset.read(data, task.samples),
     )
     logs = files.prepare(output)
+    articles = [task.cut(sample.article) for sample in result.samples]
 
-    def measure(driver: Driver, label: str, asked: Task, wants_perplexity: bool) -> Scored:
+    def measure(driver: Driver, label: str, asked: Task, wants_perplexity: bool, wants_tokens: bool) -> Scored:
         with tempfile.TemporaryDirectory(prefix="run-", dir=workspace) as folder:
             job = Job(
                 task=asked,
-                articles=[task.cut(sample.article) for sample in result.samples],
+                articles=articles,
                 prompts=[task.prompt_for(sample.article) for sample in result.samples],
                 wants_perplexity=wants_perplexity,
+                contexts=divergence.contexts(articles) if wants_tokens else (),
                 folder=Path(folder),
                 _label=label,
                 _stages=result.stages,
@@ -58,14 +62,20 @@ def run(
         return Scored(result.samples, measurement)
 
     try:
-        result.engine = measure(engine, "", task, any(gate.needs_perplexity for gate in gates))
+        # Treadle measures its own divergence, over the whole vocabulary. A server's needs no perplexity.
+        by_tokens = [gate for gate in gates if isinstance(gate, KLDivergence) and not isinstance(engine, Treadle)]
+        own = [gate for gate in gates if not (gate in by_tokens and isinstance(engine, OpenAIServer))]
+        wants_tokens = bool(by_tokens) and reference is not None
+        result.engine = measure(engine, "", task, any(gate.needs_perplexity for gate in own), wants_tokens)
         if reference is not None:
             # Drivers score different stretches of the text, so perplexities compare only within one kind.
             compares = type(reference) is type(engine) and result.engine.measurement.baseline_perplexity is None
             compares &= any(isinstance(gate, Perplexity) and gate.most is None for gate in gates)
-            result.reference = measure(
-                reference, "reference ", dataclasses.replace(task, sampling_prompt=None), compares
-            )
+            ours, unsampled = result.engine.measurement, dataclasses.replace(task, sampling_prompt=None)
+            result.reference = measure(reference, "reference ", unsampled, compares, bool(ours.top_logprobs))
+            if ours.top_logprobs and (theirs := result.reference.measurement.top_logprobs):
+                nats = divergence.mean(theirs, ours.top_logprobs)
+                result.engine = Scored(result.samples, dataclasses.replace(ours, kl_divergence=nats))
         if task.sampling_prompt is not None:
             result.verdicts.append(sampling_verdict(result.engine.measurement.sampled))
         result.verdicts += [gate.judge(result.engine, result.reference) for gate in gates]
@@ -78,11 +88,12 @@ def run(
     return result
 
 
-def _check(gates: Sequence[Gate], reference: Driver | None) -> None:
+def _check(engine: Driver, gates: Sequence[Gate], reference: Driver | None) -> None:
     if not gates:
         raise UserError("a run with no gates could not fail; give at least one")
     for gate in gates:
-        if gate.needs_reference and reference is None:
+        compares = gate.needs_reference or (isinstance(gate, KLDivergence) and isinstance(engine, OpenAIServer))
+        if compares and reference is None:
             raise UserError(f"the {type(gate).__name__} gate needs a reference engine")
     if not all(map(importlib.util.find_spec, ("rouge_score", "matplotlib"))):
         raise UserError("the gates and the report need more packages: pip install 'treadle[qualify]'")

@@ -1,15 +1,43 @@
 """The pytest hooks. They do nothing to a project that uses none of the plugin's marks, fixtures or options."""
 
+import importlib.machinery
 import os
 import re
 import signal
+import sys
+import types
 from collections.abc import Generator
+from pathlib import Path
 
 import pytest
 
 from treadle_qualify import marks, options
 
-_MINUTES = pytest.StashKey[float]()
+_SKIPPED_FILES = pytest.StashKey[list[Path]]()
+_LIST_OPTIONS = ("--test-list", "--test-db-match", "--waives-file", "--regexp")
+
+
+class _Defs:
+    """Finds and loads TensorRT-LLM's `defs` modules. It is the last finder, so a project's own modules come first."""
+
+    _KNOWN = ("defs", "defs.ci_profiler", "defs.common", "defs.conftest", "defs.trt_test_alternative")
+
+    def find_spec(self, name: str, path: object, target: object = None) -> importlib.machinery.ModuleSpec | None:
+        package = sys.modules.get("defs") if name.startswith("defs.") else None
+        if name in self._KNOWN or getattr(package, "__loader__", None) is self:
+            return importlib.machinery.ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+        return None
+
+    def create_module(self, spec: object) -> None:
+        return None
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        from treadle_qualify.upstream import defs
+
+        defs.fill(module)
+
+
+sys.meta_path.append(_Defs())  # At import, because a conftest may want them before any hook is called.
 
 
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
@@ -35,14 +63,25 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(_RequireHardware())
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(
+    collector: pytest.Collector,
+) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    report = yield
+    if report.skipped:
+        collector.config.stash.setdefault(_SKIPPED_FILES, []).append(collector.path)
+    return report
+
+
 @pytest.hookimpl(tryfirst=True)  # Before -k and -m, which hide tests that a list may name.
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    if not any(options.value(config, option) for option in ("--test-list", "--waives-file", "--regexp")):
+    if not any(options.value(config, option) for option in _LIST_OPTIONS):
         return
     from treadle_common.errors import UserError
+    from treadle_qualify.lists import selection
 
     try:
-        chosen = _choose(config, items)
+        chosen = selection.choose(config, items, config.stash.get(_SKIPPED_FILES, []))
     except UserError as error:
         items.clear()
         raise pytest.UsageError(error) from None
@@ -50,39 +89,24 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     items[:] = chosen
 
 
-def _choose(config: pytest.Config, items: list[pytest.Item]) -> list[pytest.Item]:
-    from treadle_qualify import selection
-
-    index, prefix = selection.Index(items), options.value(config, "--test-prefix")
-    entries = []
-    if test_list := options.path(config, "--test-list"):
-        entries = selection.read(test_list, prefix)
-        items = index.select(entries)
-    if waives := options.path(config, "--waives-file"):
-        entries += selection.read(waives, prefix)
-    for entry in entries:
-        if item := index.find(entry):
-            reason = entry.argument or entry.where
-            if entry.action == "SKIP":
-                item.add_marker(pytest.mark.skip(reason=reason))
-            elif entry.action in ("XFAIL", "UNSTABLE"):
-                item.add_marker(pytest.mark.xfail(reason=reason, strict=False))
-            elif entry.action == "TIMEOUT":
-                item.stash[_MINUTES] = float(entry.argument)
-    try:
-        pattern = re.compile(options.value(config, "--regexp") or "")
-    except re.error as error:
-        raise pytest.UsageError(f"--regexp is not a regular expression: {error}") from None
-    return [item for item in items if pattern.search(item.nodeid)]
-
-
 def pytest_runtest_setup(item: pytest.Item) -> None:
     marks.check(item)
 
 
+@pytest.hookimpl(wrapper=True, specname="pytest_runtest_setup")
+def pytest_runtest_setup_of_fixtures(item: pytest.Item) -> Generator[None, object, object]:
+    try:
+        return (yield)
+    except pytest.FixtureLookupError as error:
+        defs = sys.modules.get("treadle_qualify.upstream.defs")
+        if defs and re.search(rb"^(from|import) defs\b", item.path.read_bytes(), re.MULTILINE):
+            raise defs.lacking(f"fixture {error.argname}") from None
+        raise
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
-    if not (minutes := item.stash.get(_MINUTES, None)):
+    if not (minutes := item.stash.get(options.MINUTES, None)):
         return (yield)
     # An exception, and not an exit, so that commands are stopped and fixtures are torn down.
     previous = signal.signal(signal.SIGALRM, lambda *_: pytest.fail(f"ran past its TIMEOUT of {minutes:g} minutes"))

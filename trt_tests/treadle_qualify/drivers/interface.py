@@ -19,6 +19,7 @@ class Measurement:
       baseline_perplexity: the same figure from a baseline that the driver ran itself.
       kl_divergence: the mean from that baseline's predictions, in nats.
       own_rouge: scores from 0 to 100 that the engine's own script printed.
+      top_logprobs: after each of the job's contexts, the likeliest next tokens' log-probabilities, by their text.
     """
 
     summaries: Sequence[str]
@@ -28,6 +29,7 @@ class Measurement:
     baseline_perplexity: float | None = None
     kl_divergence: float | None = None
     own_rouge: Mapping[str, float] = field(default_factory=dict)
+    top_logprobs: Sequence[Mapping[str, float]] = ()
 
 
 class Driver(Protocol):

@@ -23,6 +23,11 @@ def model_folder(model: str | os.PathLike[str]) -> Path:
     """A folder as it is, or a hub model's download."""
     if (folder := Path(model).expanduser()).is_dir():
         return folder.absolute()
+    if folder.exists():
+        raise UserError(f"{model} is a file; name the model's folder")
+    missing = f"there is no folder {model}"
+    if isinstance(model, os.PathLike) or model.startswith((".", "/", "~")) or model.endswith("/"):
+        raise UserError(missing)
     import huggingface_hub
     from huggingface_hub.errors import HFValidationError
 
@@ -30,7 +35,9 @@ def model_folder(model: str | os.PathLike[str]) -> Path:
     try:
         return Path(huggingface_hub.snapshot_download(str(model), allow_patterns=files, ignore_patterns=["*/*"]))
     except HFValidationError as error:
-        raise UserError(f"{model} is neither a folder nor a hub name") from error
+        raise UserError(missing) from error
     except OSError as error:
+        if len(folder.parts) > 1 and folder.parent.is_dir():
+            raise UserError(missing) from error
         reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"{model} is not a folder, and the hub did not give it: {reason}") from error
+        raise UserError(f"{missing}, and no model of that name could be downloaded: {reason}") from error

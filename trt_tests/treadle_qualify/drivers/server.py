@@ -17,6 +17,9 @@ from treadle_qualify.drivers.interface import Measurement
 from treadle_qualify.job import Command, Job
 
 _SCORED_ARTICLES = 16
+_TOP_TOKENS = 20
+
+Send = Callable[[str, Sequence[dict[str, Any]]], list[Any]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +52,12 @@ class OpenAIServer:
         return f"Server: {self.url or processes.shown(self.command)}"
 
     def run(self, job: Job) -> Measurement:
+        with self.connected(job) as send:
+            return _measure(job, send)
+
+    @contextlib.contextmanager
+    def connected(self, job: Job) -> Iterator[Send]:
+        """Yields a function that sends requests to a route, and returns their replies."""
         with contextlib.ExitStack() as stack:
             with job.stage("start"):
                 client, tick = stack.enter_context(self._serving(job))
@@ -59,7 +68,7 @@ class OpenAIServer:
                 requests = [{"model": model, **body} for body in bodies]
                 return client.send(path, requests, job.task.timeout, self.concurrency, tick)
 
-            return _measure(job, send)
+            yield send
 
     @contextlib.contextmanager
     def _serving(self, job: Job) -> Iterator[tuple[Client, Callable[[], None]]]:
@@ -89,7 +98,7 @@ def _check_alive(server: Command) -> None:
         raise server.failure(f"the server ended, with status {status}")
 
 
-def _measure(job: Job, send: Callable[[str, Sequence[dict[str, Any]]], list[Any]]) -> Measurement:
+def _measure(job: Job, send: Send) -> Measurement:
     def generate(prompts: Sequence[str], **settings: object) -> tuple[list[str], int]:
         if job.task.chat:
             bodies = [{"messages": [{"role": "user", "content": prompt}], **settings} for prompt in prompts]
@@ -119,7 +128,32 @@ def _measure(job: Job, send: Callable[[str, Sequence[dict[str, Any]]], list[Any]
             echo = {"echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}
             articles = job.articles[:_SCORED_ARTICLES]
             perplexity = _perplexity(send("/completions", [{"prompt": article, **echo} for article in articles]))
-    return Measurement(summaries=summaries, sampled=sampled, tokens_per_second=speed or None, perplexity=perplexity)
+    return Measurement(
+        summaries=summaries,
+        sampled=sampled,
+        tokens_per_second=speed or None,
+        perplexity=perplexity,
+        top_logprobs=top_logprobs(job, send) if job.contexts else (),
+    )
+
+
+def top_logprobs(job: Job, send: Send) -> list[dict[str, float]]:
+    """One new token for each context, because few servers can score a prompt."""
+    settings = {"logprobs": _TOP_TOKENS, "max_tokens": 1, "temperature": 0}
+    with job.stage("distribution"), _reading():
+        replies = send("/completions", [{"prompt": context, **settings} for context in job.contexts])
+        return [_likeliest(reply["choices"][0].get("logprobs") or {}) for reply in replies]
+
+
+def _likeliest(logprobs: dict[str, Any]) -> dict[str, float]:
+    if logprobs.get("content"):  # llama-server answers in the form that OpenAI has for chat.
+        pairs = [(entry["token"], entry["logprob"]) for entry in logprobs["content"][0]["top_logprobs"]]
+    else:
+        pairs = list(((logprobs.get("top_logprobs") or [{}])[0] or {}).items())
+    if len(pairs) < 2:
+        raise TreadleError("the server gives no top log-probabilities for a completion, so it has no KL divergence")
+    # Where two tokens are spelt alike the likelier stays, and the other counts among those that are not listed.
+    return dict(sorted(((token, math.nan if value is None else value) for token, value in pairs), key=lambda x: x[1]))
 
 
 def _perplexity(replies: Sequence[Any]) -> float:

@@ -14,7 +14,7 @@ from typing import Any, Literal, Self, get_args
 from treadle_common.errors import UserError
 from treadle_common.text_files import read_text
 from treadle_qualify import task
-from treadle_qualify.drivers import launch
+from treadle_qualify.drivers import launch, server
 from treadle_qualify.drivers.interface import Measurement
 from treadle_qualify.job import Command, Job
 
@@ -115,6 +115,10 @@ class Treadle:
         if job.wants_perplexity:
             with job.stage("perplexity"):
                 (quality,), _ = treadle(1, "eval", *_text_flags(job), f"--baseline={baseline}")
+        likeliest = []
+        if job.contexts:
+            with server.OpenAIServer(command=[*launcher, "serve", "--port={port}", *model]).connected(job) as send:
+                likeliest = server.top_logprobs(job, send)
         return Measurement(
             summaries=[answer["text"] for answer in answers],
             sampled=sampled,
@@ -122,6 +126,7 @@ class Treadle:
             perplexity=quality.get("perplexity"),
             baseline_perplexity=quality.get("float32_perplexity"),
             kl_divergence=quality.get("kl_divergence"),
+            top_logprobs=likeliest,
         )
 
     def _prepare(self, job: Job, source: Path) -> list[str]:
