@@ -8,3 +8,13 @@ py_binary(
         "//tools:treadle_common",
     ],
 )
+
+# It needs mace-torch, which is not in the lock: set TREADLE_PYTHON to an environment that has it.
+py_binary(
+    name = "mace_speed",
+    srcs = ["mace_speed.py"],
+    deps = [
+        "//jit:treadle_jit",
+        "//tools:treadle_common",
+    ],
+)

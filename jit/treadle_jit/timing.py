@@ -8,17 +8,19 @@ import torch
 _ROUNDS = 15
 _ROUND_SECONDS = 0.01
 _LEAST_ROUNDS = 3
-_ENOUGH_SECONDS = 2.0
 
 
-def seconds_per_call(steps: Sequence[Callable[[], object]], rounds: int = _ROUNDS) -> list[float]:
-    """The steps take turns, so that drift falls on all alike. Each gets its lower quartile: noise only adds time."""
+def seconds_per_call(steps: Sequence[Callable[[], object]], rounds: int = _ROUNDS, enough: float = 2.0) -> list[float]:
+    """The steps take turns, so that drift falls on all alike. Each gets its lower quartile: noise only adds time.
+
+    Rounds end early once they have taken `enough` seconds for each step.
+    """
     repeats = []
     for step in steps:
         _time(step, 2)
         repeats.append(max(1, min(1000, int(_ROUND_SECONDS / _time(step, 1)))))
     samples: list[list[float]] = [[] for _ in steps]
-    deadline = time.perf_counter() + _ENOUGH_SECONDS * len(steps)
+    deadline = time.perf_counter() + enough * len(steps)
     for done in range(rounds):
         if done >= _LEAST_ROUNDS and time.perf_counter() > deadline:
             break

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from treadle_jit import conditions, examples, signature
-from treadle_jit.backends import symbolic
+from treadle_jit.backends import rewrites, symbolic
 from treadle_jit.errors import Declined
 from treadle_jit.job import Job
 
@@ -80,6 +80,7 @@ def _make_fx(job: Job, inputs: list[Tensor], dynamic: list[dict[int, str]]) -> t
         if node not in explicit.nodes:
             node.replace_all_uses_with(node.all_input_nodes[0])
     graph.graph.eliminate_dead_code()
+    rewrites.simplify(graph.graph)
     # Plain positional arguments, in place of the flattening that make_fx generates for `*tensors`.
     graph.graph.set_codegen(fx.graph.CodeGen())
     output = graph.graph.output_node()
