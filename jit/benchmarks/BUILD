@@ -13,6 +13,7 @@ py_binary(
 py_binary(
     name = "mace_speed",
     srcs = ["mace_speed.py"],
+    visibility = ["//jit/tests:__pkg__"],
     deps = [
         "//jit:treadle_jit",
         "//tools:treadle_common",

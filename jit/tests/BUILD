@@ -17,6 +17,7 @@ pytest_test(
     srcs = [
         "test_e3nn_interface.py",
         "test_optimize.py",
+        "test_rewrites.py",
     ],
     deps = [":support"],
 )
@@ -26,10 +27,17 @@ pytest_test(
     size = "large",
     srcs = [
         "test_backends.py",
+        "test_graphs.py",
+        "test_mace.py",
         "test_saved.py",
+        "test_torch_nn.py",
     ],
+    data = ["formats/version_1.tjit"],
     slow = True,
-    deps = [":support"],
+    deps = [
+        ":support",
+        "//jit/benchmarks:mace_speed",
+    ],
 )
 
 pytest_test(

@@ -231,6 +231,32 @@ def test_nested_arguments_keywords_and_independent_sizes():
     assert_served(fast, module, graph(5, 7), power=3, compiled=False)
 
 
+class Masked(Block):
+    def forward(self, x, mask=None, power=1):
+        return (super().forward(x) * mask) ** power
+
+
+@pytest.mark.usefixtures("compiled_wins")
+@pytest.mark.parametrize(
+    ("args", "kwargs"),
+    [({"x": X, "mask": X[0]}, None), ((), {"mask": X[0], "x": X}), ((X,), {"mask": X[0]}), ((X, X[0], 1), None)],
+)
+def test_examples_and_calls_may_be_keywords(args, kwargs):
+    module = Masked()
+    fast = optimize(module, args, kwargs, check_args=[{"x": X[:2], "mask": X[0, :1]}, (X, X[1])])
+    assert_served(fast, module, mask=X[2], x=X, compiled=True)
+    assert_served(fast, module, X, X[2, :1], power=1, compiled=True)
+    assert_served(fast, module, X, X[2], 2, compiled=False)
+    with pytest.raises(TypeError, match="multiple values"):
+        fast(X, X[0], x=X)
+
+
+@pytest.mark.usefixtures("compiled_wins")
+def test_a_dict_that_works_as_the_only_argument_stays_one():
+    module = _lambda(lambda x: x["x"].sin())
+    assert jit.get_report(optimize(module, {"x": X}, check_args=[{"x": X[:2]}])).accepts == "({'x': float32[n0, 4]})"
+
+
 def test_subtrees_are_compiled_where_the_tree_is_not_and_like_blocks_once():
     backend = Direct(refuses=nn.Softsign)
     module = nn.Sequential(Block(), nn.Sequential(nn.Softsign(), Block()), nn.Softsign())
@@ -374,6 +400,8 @@ def test_registered_back_end_is_chosen_by_name(monkeypatch):
         (lambda: optimize(Block(), backends=["tvm"]), "unknown back end 'tvm'"),
         (lambda: optimize(Block(), budget=float("nan")), "budget must be"),
         (lambda: optimize(Block(), check_args=[X.double()]), "may differ from example_args only"),
+        (lambda: optimize(Block(), check_args=[{"y": X}]), r"check_args\[0\], the call lacks 'x'"),
+        (lambda: optimize(Block(), check_args={"x": X}), "is a list of calls"),
         (lambda: optimize(Block(), libraries=["missing.so"]), "cannot load the library missing.so"),
         (lambda: jit.get_report(Block()), "that treadle_jit.optimize returned"),
     ],

@@ -3,6 +3,7 @@
 import collections
 import json
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -102,6 +103,7 @@ def test_command_infers_examples_and_remembers_between_processes(tmp_path):
     [
         (["my_model"], "name one factory"),
         (["my_model:build", "-o", "missing/net.tjit"], "cannot write missing/net.tjit"),
+        (["my_model:build", "--torchscript"], "--torchscript needs --output"),
         (["my_model:bulid"], "has no attribute 'bulid'"),
         (["my_model:broken"], "my_model:broken() failed: OSError: no checkpoint"),
     ],
@@ -125,17 +127,28 @@ def test_file_has_the_present_weights_and_the_structure_of_the_result(fast, tmp_
 def test_wrong_inputs_are_refused(path):
     loaded, offset = jit.load(path), X[:, :2]
     for x, other, scale, message in [
-        (torch.ones(3, 5), offset, 2, r"expected .*float32\[n0, 4\].*not \(float32\[3, 5\]"),
-        (X.double(), offset, 2, r"not \(float64\[3, 4\]"),
-        (X.to("meta"), offset, 2, "meta"),
-        (X[0], offset, 2, r"not \(float32\[4\]"),
-        (X, offset[:2], 2, r"float32\[2, 2\]"),
-        (X[:0], offset[:0], 2, "n0 == 0"),
+        (torch.ones(3, 5), offset, 2, "data['x'].shape[1] is 5, but it was 4 in every example"),
+        (X.double(), offset, 2, "data['x'] must be float32 of rank 2 on cpu, not float64[3, 4]"),
+        (X.to("meta"), offset, 2, "not float32[3, 4] meta"),
+        (X[0], offset, 2, "not float32[4]"),
+        (X, offset[:2], 2, "data['offset'].shape[0] is 2 and data['x'].shape[0] is 3"),
+        (X[:0], offset[:0], 2, "where data['x'].shape[0] is 0"),
         (X.numpy(), offset, 2, "not ndarray"),
         (X, offset, 3, "scale=2"),
     ]:
-        with pytest.raises(UserError, match=message):
+        with pytest.raises(UserError, match=re.escape(message)):
             loaded({"x": x, "offset": other}, scale=scale)
+
+
+def test_a_file_with_no_tree_or_parameter_names_still_runs():
+    loaded = jit.load(Path(__file__).with_name("formats") / "version_1.tjit")
+    weight = torch.arange(4.0)
+    for x in (X, X[:1], torch.randn(20, 4)):
+        result = loaded(x, scale=2)
+        assert_close(result.pop("forces"), 2 * weight * (x * weight).cos())
+        assert result == {"unit": "eV"}
+    with pytest.raises(UserError, match=r"argument 1.shape\[1\] is 3"):
+        loaded(X.T, scale=2)
 
 
 def test_failed_save_keeps_the_old_file(fast, path):

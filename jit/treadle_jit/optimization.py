@@ -77,6 +77,8 @@ def optimize(
     """
     if not isinstance(module, nn.Module) or isinstance(module, torch.jit.ScriptModule):
         raise UserError(f"optimize takes an uncompiled torch.nn.Module, not {type(module).__name__}")
+    if lazy := [name for name, tensor in tree.named_tensors(module).items() if nn.parameter.is_lazy(tensor)]:
+        raise UserError(f"{type(module).__name__} has not made its {lazy[0]!r} yet; call it once, then optimize it")
     for name, value in (("budget", budget), ("tolerance", tolerance)):
         if value is not None and not value >= 0:
             raise UserError(f"{name} must be at least 0, not {value}")

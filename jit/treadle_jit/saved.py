@@ -109,7 +109,7 @@ def _write(record: Record, job: Job, path: Path) -> str:
 
 
 def _scripted(job: Job, with_weights: bool) -> bytes:
-    """The module in TorchScript, which keeps its branches and so serves any call. Raises unless it agrees with eager."""
+    """The module in TorchScript, which keeps its branches and serves any call. Raises unless it agrees with eager."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # About marks and traces, which the comparison with eager settles.
         script: Any = compiler.script(job.copy())

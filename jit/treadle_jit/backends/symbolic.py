@@ -13,13 +13,15 @@ from treadle_jit.backends.interpreter import interpret, interpret_children
 from treadle_jit.function import Function
 from treadle_jit.job import Job
 
+_LEFT_ALONE = {"torch", "treadle_jit", *sys.stdlib_module_names}
+
 
 def function(job: Job) -> Callable[..., tuple[Tensor, ...]]:
     """`job.function`, for make_fx and torch.export."""
     plain = Function(job.module, job.layout)
     interpret_children(plain.module)
     classes = {cls for module in job.module.modules() for cls in type(module).__mro__}
-    packages = {str(cls.__module__).partition(".")[0] for cls in classes} - {"torch", *sys.stdlib_module_names}
+    packages = {str(cls.__module__).partition(".")[0] for cls in classes} - _LEFT_ALONE
 
     def call(*tensors: Tensor) -> tuple[Tensor, ...]:
         with contextlib.suppress(TypeError), _replaced(plain.module, packages):

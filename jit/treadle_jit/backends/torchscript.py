@@ -130,7 +130,9 @@ def _script_what_can_be(module: nn.Module) -> nn.Module:
             raise Declined(f"{tree.label(path, child)} is marked unsupported")
     if get_compile_mode(module) != "trace":
         with contextlib.suppress(CompileError, TypeError, ValueError, TracerWarning):
-            return compiler.script(module)
+            # A module with overloads of `forward`, such as LSTM, has none to call once it is scripted.
+            if hasattr(scripted := compiler.script(module), "forward"):
+                return scripted
     _compile_marked_children(module)
     return module
 
