@@ -26,11 +26,10 @@ def outline(root: nn.Module) -> Outline:
     paths = {module: path for path, module in root.named_modules()}
 
     def describe(module: nn.Module) -> Outline:
-        holders = {"parameters": module._parameters, "buffers": module._buffers, "tensors": vars(module)}
         path, public = paths[module], {name: value for name, value in vars(module).items() if not name.startswith("_")}
         return {
             kind: {key: indices[tree.join(path, key)] for key, value in holder.items() if isinstance(value, Tensor)}
-            for kind, holder in holders.items()
+            for kind, holder in _holders(module).items()
         } | {
             "transient": sorted(module._non_persistent_buffers_set),
             "attributes": {name: encoding.encode(value) for name, value in public.items() if encoding.is_plain(value)},
@@ -44,6 +43,10 @@ def bare_outline(count: int) -> Outline:
     """For a file that names none of its weights."""
     nothing: Outline = {kind: {} for kind in ("parameters", "buffers", "transient", "attributes", "children")}
     return nothing | {"tensors": {f"_weight_{index}": index for index in range(count)}}
+
+
+def _holders(module: nn.Module) -> dict[str, Any]:
+    return {"parameters": module._parameters, "buffers": module._buffers, "tensors": vars(module)}
 
 
 class Script:
@@ -74,8 +77,7 @@ class Part(nn.Module):
         self._path, self._script = path, script
         vars(self).update({name: encoding.decode(value) for name, value in described["attributes"].items()})
         self._non_persistent_buffers_set.update(described["transient"])
-        holders: dict[str, Any] = {"parameters": self._parameters, "buffers": self._buffers, "tensors": vars(self)}
-        for kind, holder in holders.items():
+        for kind, holder in _holders(self).items():
             for key, index in described[kind].items():
                 holder[key] = nn.Parameter(weights[index], False) if kind == "parameters" else weights[index]
                 slots.setdefault(index, tree.Slot(tree.join(path, key), holder, key))

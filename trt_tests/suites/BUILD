@@ -37,6 +37,7 @@ pytest_test(
     timeout = "long",
     srcs = ["test_smollm2_135m.py"],
     data = ["@smollm2_135m"],
+    slow = True,
     deps = [":models"],
 )
 

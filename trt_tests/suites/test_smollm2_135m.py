@@ -55,6 +55,18 @@ def test_the_server_gives_the_same_answers(qualify: Qualify, model: Path, int8: 
     qualify(OpenAIServer(command=serve), checks, reference=int8, task=smollm2.TASK)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("damaged", [False, True])
+def test_a_servers_divergence(qualify: Qualify, model: Path, tmp_path: Path, damaged: bool) -> None:
+    served = faults.swapped_shards(model, tmp_path / "swapped", ranks=3) if damaged else model
+    serve = [sys.executable, "-m", "treadle.cli.main", "serve", f"--model={served}", "--threads=1", "--port={port}"]
+    task = dataclasses.replace(SHORT, samples=2, max_new_tokens=2)
+    reference = Treadle.float32(model, threads=1)
+    result = qualify(OpenAIServer(command=serve), [gates.KLDivergence()], reference=reference, task=task, check=False)
+    assert (result.error, result.passed) == (None, not damaged)
+    assert result.verdicts[0].value
+
+
 @pytest.mark.parametrize("fault", ["wrong_rope_base", "swapped_shards"])
 def test_a_damaged_model_fails(qualify: Qualify, model: Path, tmp_path: Path, fault: str) -> None:
     copy = tmp_path / fault

@@ -73,6 +73,12 @@ def test_a_list_as_windows_saves_it(tmp_path):
     ]
 
 
+def test_parameters_and_reasons_may_hold_anything():
+    entry = lines.parse("a.py::t[[1, 2]-(3 SKIP)] TIMEOUT (60), ISOLATION XFAIL (it's (a) skip) # (b)", "", None)
+    assert entry.names == ("a.py::t[[1, 2]-(3 SKIP)]",)
+    assert entry.words == {"TIMEOUT": "60", "ISOLATION": "", "XFAIL": "it's (a) skip"}
+
+
 @pytest.mark.parametrize(
     ("line", "complaint"),
     [

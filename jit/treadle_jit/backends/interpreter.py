@@ -43,10 +43,10 @@ def interpret(script: Any, *args: Any, **kwargs: Any) -> Any:
     graph = script.inlined_graph
     if not all(map(_is_known, _nodes(graph))):
         return script(*args, **kwargs)
-    schema, args = (
-        (script.forward.schema, (script._c, *args)) if isinstance(script, nn.Module) else (script.schema, args)
-    )
-    rest = [kwargs.get(argument.name, argument.default_value) for argument in schema.arguments[len(args) :]]
+    method: Any = script
+    if isinstance(script, nn.Module):
+        method, args = script.forward, (script._c, *args)
+    rest = [kwargs.get(argument.name, argument.default_value) for argument in method.schema.arguments[len(args) :]]
     return _run(graph, dict(zip((value.unique() for value in graph.inputs()), [*args, *rest], strict=True)))[0]
 
 

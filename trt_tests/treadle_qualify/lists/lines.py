@@ -9,14 +9,14 @@ from treadle_common.text_files import read_text
 from treadle_qualify.marks import get_sm_version
 
 _WORDS = "SKIP|XFAIL|UNSTABLE|TIMEOUT|ISOLATION"
-_ENCLOSED = r"""\[.*?\]|"[^"]*"|'[^']*'"""
+_ENCLOSED = r"""\[.*?\](?=[\s#]|$)|"[^"]*"|'[^']*'"""
 # A `#` inside brackets, quotes or parentheses is text, so that a reason may be a URL.
 _LINE = re.compile(
     rf"""(?:full:(?P<platform>[^/]+)/)?(?P<tests>(?:{_ENCLOSED}|[^\[#()"'])+?)"""
     rf"(?P<words>(?:[\s,]+(?:{_WORDS})(?:\s*\(.*?\))?)*)\s*(?:#.*)?",
     re.IGNORECASE,
 )
-_WORD = re.compile(rf"({_WORDS})(?:\s*\((.*?)\))?(?=[\s,]+(?:{_WORDS})\b|$)", re.IGNORECASE)
+_WORD = re.compile(rf"({_WORDS})(?:\s*\((.*?)\))?(?=[\s,]+(?:{_WORDS})(?![^\s,(])|$)", re.IGNORECASE)
 _OPTIONS = ("-k", "-m", "--ignore", "--deselect")
 
 

@@ -4,7 +4,6 @@ import os
 import sys
 import time
 import types
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import psutil
@@ -32,7 +31,7 @@ def _gpu_device_list() -> list[str]:
 
 
 # What a module has beside the package's public names.
-_EXTRAS: dict[str, dict[str, Callable[..., Any]]] = {
+_EXTRAS: dict[str, dict[str, object]] = {
     "defs.ci_profiler": {"start": _start, "stop": _stop, "elapsed_time_in_sec": _elapsed.get},
     "defs.conftest": {
         "get_gpu_device_list": _gpu_device_list,
