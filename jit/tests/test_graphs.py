@@ -73,7 +73,7 @@ def optimize(model, *others, backend="torchscript"):
     return jit.optimize(model, molecules(3, 5, edges=20), check_args=checks, backends=[backend], progress=False)
 
 
-@pytest.mark.parametrize("backend", ["torchscript", pytest.param("aot_inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["torchscript", "static_runtime", pytest.param("aot_inductor", marks=pytest.mark.slow)])
 def test_saved_code_serves_any_molecules_atoms_and_edges(backend, tmp_path):
     model = Unscriptable()
     jit.save(optimize(model, molecules(1, edges=0), molecules(4, edges=6), backend=backend), tmp_path / "model.tjit")
@@ -88,6 +88,15 @@ def test_saved_code_serves_any_molecules_atoms_and_edges(backend, tmp_path):
         loaded(molecules(1, edges=5))
     with pytest.raises(UserError, match="references cannot be called alone"):
         loaded.references(torch.eye(2))
+
+
+@pytest.mark.slow
+def test_torch_compile_takes_batches_that_vary():
+    model = Potential()
+    fast = optimize(model, backend="torch_compile")
+    assert jit.get_report(fast).backend == "torch_compile", jit.get_report(fast)
+    batch = molecules(2, 3, 2, 7, 1, edges=50)
+    assert_close(fast(batch), model(batch))
 
 
 def test_a_loaded_model_stands_in_for_its_source(tmp_path):

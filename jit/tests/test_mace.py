@@ -39,7 +39,7 @@ def answers(model):
     return found
 
 
-@pytest.mark.parametrize("backend", ["torchscript", "aot_inductor"])
+@pytest.mark.parametrize("backend", ["torchscript", "static_runtime", "aot_inductor"])
 def test_compiled_code_serves_other_batches_and_the_calculator(model, backend, tmp_path, recwarn):
     checks = [batch("NH3", "C2H6", "CO"), batch("CH3OH"), batch("O")]
     fast = jit.optimize(model, batch("H2O", "CH4"), {"compute_stress": True}, check_args=checks, backends=[backend])

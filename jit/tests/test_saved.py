@@ -45,7 +45,7 @@ def build():
 class Structured(nn.Module):
     def __init__(self):
         super().__init__()
-        self.linear = nn.Linear(4, 2)
+        self.linear, self._weights = nn.Linear(4, 2), nn.Buffer(torch.ones(1))
 
     def forward(self, data, scale):
         y = self.linear(data["x"]) * scale + data["offset"]

@@ -117,8 +117,8 @@ def test_torchscript(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["RNN", "LSTM", "GRU", *NOT_IN_TORCHSCRIPT])
-def test_aot_inductor(name):
-    assert_compiled(name, "aot_inductor")
+def test_inductor(name):
+    assert_compiled(name, "torch_compile" if name == "CrossMapLRN2d" else "aot_inductor")
 
 
 def test_a_recurrent_layer_is_remembered_for_other_weights_and_saved(tmp_path):

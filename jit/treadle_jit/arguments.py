@@ -1,5 +1,6 @@
 """A call's arguments by name, so that keywords, positions and defaults that mean the same call are taken as one."""
 
+import contextlib
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -55,6 +56,8 @@ class Arguments:
 
     def take(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """What a call has in the places of the example's tensors. Raises ValueError if the rest of it differs."""
+        with contextlib.suppress(ValueError):
+            return self.layout.take((args, kwargs))
         bound = self.parameters.bind(args, kwargs)
         _same_keys("the call", bound, self._layouts)
         leaves = []

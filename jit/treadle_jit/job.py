@@ -185,7 +185,9 @@ class Job:
         return f"a call where {where}" if where else "the example's sizes"
 
     def _like_the_first(self, call: Call) -> list[Tensor]:
-        inputs = self.arguments.take(*call)
+        layout, inputs = Layout.of(call)
+        if layout.key != self.layout.key:  # Which passes over objects that compilers cannot see into.
+            inputs = self.arguments.take(*call)
         for name, tensor, first in zip(self.arguments.names, inputs, self.cases[0].inputs, strict=True):
             if not isinstance(tensor, Tensor) or _kind(tensor) != _kind(first):
                 raise ValueError(f"{name} is not a tensor of the example's dtype, device and rank")

@@ -60,21 +60,24 @@ class Script:
         with quiet():
             return torch.jit.load(io.BytesIO(self.archive or b""))
 
-    def call(self, part: "Part", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        module = dict(self._module.named_modules(remove_duplicate=False))[part._path] if part._path else self._module
+    def call(self, path: str, part: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        module = dict(self._module.named_modules(remove_duplicate=False))[path] if path else self._module
         tree.assign(module, tree.named_tensors(part))
         with torch.enable_grad():  # For forces. No weight requires grad, so other modules record nothing.
             return module(*args, **kwargs)
 
 
 class Part(nn.Module):
-    """One module of the source. It adds the places of its weights to `slots`, by their index."""
+    """One module of the source. It adds the places of its weights to `slots`, by their index.
+
+    Its own attributes have mangled names, which none of the source's can be.
+    """
 
     def __init__(
         self, path: str, described: Outline, weights: Sequence[Tensor], script: Script, slots: dict[int, tree.Slot]
     ) -> None:
         super().__init__()
-        self._path, self._script = path, script
+        self.__path, self.__script = path, script
         vars(self).update({name: encoding.decode(value) for name, value in described["attributes"].items()})
         self._non_persistent_buffers_set.update(described["transient"])
         for kind, holder in _holders(self).items():
@@ -85,9 +88,9 @@ class Part(nn.Module):
             self._modules[name] = Part(tree.join(path, name), child, weights, script, slots)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self._script.archive is None:
-            raise UserError(f"{self._path} cannot be called alone, because the file holds no TorchScript of the model")
-        return self._script.call(self, args, kwargs)
+        if self.__script.archive is None:
+            raise UserError(f"{self.__path} cannot be called alone, because the file holds no TorchScript of the model")
+        return self.__script.call(self.__path, self, args, kwargs)
 
 
 class Loaded(Part):
@@ -104,29 +107,30 @@ class Loaded(Part):
     ) -> None:
         slots: dict[int, tree.Slot] = {}
         super().__init__("", described, weights, script, slots)
-        self._weights = Weights([slots[index] for index in range(len(weights))])
-        self._run, self._signature, self._result, self._warned = run, signature, result_builder(output), False
+        self.__script = script
+        self.__weights = Weights([slots[index] for index in range(len(weights))])
+        self.__run, self.__signature, self.__result, self.__warned = run, signature, result_builder(output), False
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if (views := self._weights.views(self._weights.present())) is None:
+        if (views := self.__weights.views(self.__weights.present())) is None:
             raise UserError("a loaded module's weights must keep the dtype, device and shape that they were saved with")
         try:
-            inputs = self._signature.admit(args, kwargs)
+            inputs = self.__signature.admit(args, kwargs)
         except ValueError as refusal:
             return self._uncompiled(refusal, args, kwargs)
-        return self._result(self._run(*views, *[t.detach() if t.requires_grad else t for t in inputs]))
+        return self.__result(self.__run(*views, *[t.detach() if t.requires_grad else t for t in inputs]))
 
     def _uncompiled(self, refusal: ValueError, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._script.archive is None or isinstance(refusal, WrongType):
+        if self.__script.archive is None or isinstance(refusal, WrongType):
             raise UserError(str(refusal)) from None
         try:
-            result = self._script.call(self, args, kwargs)
+            result = self.__script.call("", self, args, kwargs)
         except (RuntimeError, torch.jit.Error) as error:
             raise UserError(str(refusal)) from error
-        if not self._warned:
-            self._warned = True
+        if not self.__warned:
+            self.__warned = True
             warnings.warn(f"a loaded module runs as plain TorchScript, which may be slower: {refusal}", stacklevel=1)
         return result
 
     def extra_repr(self) -> str:
-        return str(self._signature)
+        return str(self.__signature)

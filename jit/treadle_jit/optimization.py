@@ -140,11 +140,12 @@ def _calls(module: nn.Module, example: Any, kwargs: dict[str, Any], others: Sequ
     args = _as_tuple(example)
     if isinstance(example, Mapping) and _only_as_keywords(module, example, kwargs):
         args, kwargs = (), {**example, **kwargs}
-    takes_a_dict = bool(args) and isinstance(args[0], Mapping)
     positional = Parameters.of(module).positional
+    first = args[0] if args and isinstance(args[0], Mapping) else None
     calls: list[Call] = [(args, kwargs)]
     for other in others:
-        if isinstance(other, Mapping) and not (takes_a_dict and other.keys() == args[0].keys()):
+        # Where the first argument is a dict too, keywords are known by its name among them.
+        if isinstance(other, Mapping) and (first is None or (other.keys() - first.keys()) & set(positional[:1])):
             calls.append(((), {**kwargs, **other}))
         else:
             given = _as_tuple(other)
