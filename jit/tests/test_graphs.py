@@ -73,7 +73,9 @@ def optimize(model, *others, backend="torchscript"):
     return jit.optimize(model, molecules(3, 5, edges=20), check_args=checks, backends=[backend], progress=False)
 
 
-@pytest.mark.parametrize("backend", ["torchscript", "static_runtime", pytest.param("aot_inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "backend", ["torchscript", "static_runtime", pytest.param("aot_inductor", marks=pytest.mark.slow)]
+)
 def test_saved_code_serves_any_molecules_atoms_and_edges(backend, tmp_path):
     model = Unscriptable()
     jit.save(optimize(model, molecules(1, edges=0), molecules(4, edges=6), backend=backend), tmp_path / "model.tjit")
