@@ -2,6 +2,7 @@ import json
 import logging
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
@@ -53,6 +54,10 @@ VARIANTS = {
     "biases, float16": {"attention_bias": True, "mlp_bias": True, "dtype": torch.float16},
     "one key head": {"num_key_value_heads": 1, "rope_theta": 500.0},
     "no grouping": {"num_key_value_heads": 6, "rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
+    "mistral, by layer": {"family": "mistral", "layer_types": ["full_attention", "sliding_attention"]},
+    "dynamic": {"rope_scaling": {"type": "dynamic", "factor": 4.0}},
+    "an empty older block": {"rope_scaling": {}, "rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
+    "yarn, original context outside": {"rope_scaling": tiny.YARN, "original_max_position_embeddings": 32},
     "linear": {"rope_scaling": {"type": "linear", "factor": 2.0}},
     "llama3": {"rope_scaling": {"rope_type": "llama3", **LLAMA3}, "rope_theta": 50000.0},
     "yarn": {"rope_parameters": tiny.YARN | {"rope_theta": 1000.0}},
@@ -97,11 +102,58 @@ def test_random_checkpoints(tmp_path, variant):
     "family", ["mixtral", "qwen2", "qwen3_moe", "granitemoe", "deepseek_v3", "gemma3_text", "qwen3_5_text"]
 )
 def test_checkpoints_as_transformers_saves_them(tmp_path, family):
-    model, ids = oracle(tiny.write_model(tmp_path / "ours", family)), tiny.tokens(50)
-    model.save_pretrained(tmp_path / "theirs")
-    tiny.write_tokenizer(tmp_path / "theirs")
-    logits = LLM(tmp_path / "theirs", quant="none", dtype="float32").logits(ids)
+    model = oracle(tiny.write_model(tmp_path / "ours", family))
+    model.save_pretrained(tmp_path)
+    check_logits(tmp_path, model)
+
+
+def check_logits(folder, model):
+    tiny.write_tokenizer(folder)
+    logits = LLM(folder, quant="none", dtype="float32").logits(ids := tiny.tokens(50))
     torch.testing.assert_close(logits, model(torch.tensor([ids])).logits[0], atol=2e-4, rtol=0)
+
+
+def test_attn_factor_multiplies_yarns_gain(tmp_path):
+    """transformers lacks the key. These are the numbers of DeepSeek-R1-0528-Qwen3-8B, and they cancel."""
+    model = oracle(tiny.write_model(tmp_path / "theirs", rope_scaling=tiny.YARN | {"attention_factor": 1.0}))
+    check_logits(tiny.write_model(tmp_path, rope_scaling=tiny.YARN | {"attn_factor": 0.8782488562869419}), model)
+
+
+def test_mistral_by_layer_is_saved_again_as_ministral(tmp_path):
+    model = oracle(tiny.write_model(tmp_path / "ours", **VARIANTS["mistral, by layer"]))
+    model.save_pretrained(tmp_path)
+    check_logits(tmp_path, model)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "gemma3_text", "qwen3_5_text"])
+def test_a_tied_model_saved_without_its_head(tmp_path, family):
+    model = oracle(tiny.write_model(tmp_path / "ours", family, tie_word_embeddings=True))
+    model.model.save_pretrained(tmp_path)
+    check_logits(tmp_path, model)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "granitemoe", "deepseek_v3"])
+def test_experts_saved_as_they_lie_in_memory(tmp_path, family):
+    model = oracle(tiny.write_model(tmp_path / "ours", family))
+    model.save_pretrained(tmp_path, save_original_format=False, max_shard_size="200KB")
+    check_logits(tmp_path, model)
+
+
+@pytest.mark.parametrize(
+    ("prefix", "in_layers"),
+    [
+        ("_orig_mod.", ""),
+        ("module.", "_orig_mod."),
+        ("pretrained_model.", ""),
+        ("_fsdp_wrapped_module.", "_checkpoint_wrapped_module."),
+    ],
+)
+def test_a_model_saved_inside_its_wrappers(tmp_path, prefix, in_layers):
+    model = oracle(tiny.write_model(tmp_path))
+    state = {prefix + name.replace("mlp.", f"{in_layers}mlp."): each for name, each in model.state_dict().items()}
+    safetensors.torch.save_file(state, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps(tiny.CONFIG | {"architectures": ["FSDPLlamaForCausalLM"]}))
+    check_logits(tmp_path, model)
 
 
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -21,6 +21,13 @@ def edit_config(folder, **changes):
         ({"architectures": None, "model_type": "bert"}, "model_type 'bert'"),
         ({"rope_scaling": {"rope_type": "spiral"}}, "unknown RoPE kind 'spiral'"),
         ({"rope_parameters": {"type": "linear"}}, "rope_parameters: factor is missing"),
+        ({"rope_scaling": tiny.YARN | {"ramp": 2}}, "rope_scaling: Treadle's yarn RoPE has no ramp"),
+        ({"rope_scaling": {"factor": 8}}, "default RoPE has no factor"),
+        ({"rope_scaling": tiny.YARN, "rope_parameters": {"rope_theta": 500}}, "hides the rope_theta"),
+        (tiny.FAMILIES["gemma3_text"] | {"rope_parameters": tiny.YARN}, "rope_type must stand under"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types has sliding_attention for layer 1"),
+        ({"is_causal": False}, "is_causal is false"),
+        (tiny.FAMILIES["deepseek_v3"] | {"scoring_func": "softmax"}, "scoring_func must be sigmoid"),
         ({"partial_rotary_factor": 0.5}, "whole head"),
         (tiny.FAMILIES["gemma3_text"] | {"attn_logit_softcapping": 50}, "attn_logit_softcapping"),
         (tiny.FAMILIES["gemma3_text"] | {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
@@ -85,6 +92,12 @@ def test_a_bad_tensor(tmp_path, edit, message):
 def test_pickles_are_refused(tmp_path):
     (tiny.write_model(tmp_path) / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
     with pytest.raises(UserError, match="only pickled weights"):
+        LLM(tmp_path)
+
+
+def test_an_adapter_is_named(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(UserError, match="only an adapter"):
         LLM(tmp_path)
 
 

@@ -9,6 +9,19 @@ import torch
 from treadle.config.json_file import Config
 from treadle_common.errors import UserError
 
+_ORIGINAL = "original_max_position_embeddings"
+# Text has one position on all three axes of a multimodal RoPE, so the `mrope` keys change nothing.
+_COMMON_KEYS = (
+    "rope_type",
+    "type",
+    "rope_theta",
+    "partial_rotary_factor",
+    _ORIGINAL,
+    "mrope_section",
+    "mrope_interleaved",
+)
+_WITHOUT_EFFECT = ("factor", 1), ("extrapolation_factor", 1), ("finetuned", True)
+
 
 @dataclass(frozen=True)
 class Rope:
@@ -20,15 +33,30 @@ class Rope:
 
 def rope_settings(config: Config) -> Config:
     """`rope_parameters`, or the older `rope_scaling`, which leaves `rope_theta` outside."""
-    return config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
+    settings = config.section("rope_scaling" if config.section("rope_scaling").values else "rope_parameters")
+    return settings.with_values(**{_ORIGINAL: config.size(_ORIGINAL)}) if _ORIGINAL in config else settings
+
+
+def _kind(settings: Config) -> str:
+    return settings.text("rope_type", settings.text("type", "default")).lower()
+
+
+def _check_keys(config: Config, settings: Config, kind: str) -> None:
+    if kind not in _KINDS:
+        raise UserError(f"{settings.where}: unknown RoPE kind {kind!r}; Treadle has {', '.join(_KINDS)}")
+    for key, value in settings.values.items():
+        if key not in (*_COMMON_KEYS, *_KINDS[kind][1]) and (key, value) not in _WITHOUT_EFFECT:
+            raise UserError(f"{settings.where}: Treadle's {kind} RoPE has no {key}; remove it if the model needs none")
+    in_force = settings.over(config).with_defaults(rope_theta=10000).values
+    for key, value in config.section("rope_parameters").values.items():
+        if value not in (in_force.get(key), kind, "default"):
+            raise UserError(f"{config.where}: rope_scaling hides the {key} of rope_parameters; merge the two")
 
 
 def read_rope(config: Config, dim: int, partial: bool = False) -> Rope:
     """With `partial`, the family may turn only the start of each head."""
     settings, context = rope_settings(config), config.size("max_position_embeddings", 2048)
-    kind = settings.text("rope_type", settings.text("type", "default"))
-    if kind.lower() not in _KINDS:
-        raise UserError(f"{settings.where}: unknown RoPE kind {kind!r}; Treadle has {', '.join(_KINDS)}")
+    _check_keys(config, settings, kind := _kind(settings))
     share = settings.number("partial_rotary_factor", config.number("partial_rotary_factor", 1))
     if not (share == 1 or (partial and share < 1)) or (dim := int(dim * share)) % 2 or not dim:
         raise UserError(f"{config.where}: RoPE must turn {'part of a' if partial else 'a whole'} head, of an even size")
@@ -37,7 +65,7 @@ def read_rope(config: Config, dim: int, partial: bool = False) -> Rope:
         raise UserError(f"{config.where}: rope_theta must be above 1, and its scaling factor above 0")
     # In float32, as the models were trained: the last bit of a frequency is a visible angle at a late position.
     frequencies = 1.0 / theta ** (torch.arange(0, dim, 2, dtype=torch.float32, device="cpu") / dim)
-    return _KINDS[kind.lower()](frequencies, settings, theta, context)
+    return _KINDS[kind][0](frequencies, settings, theta, context)
 
 
 def _default(frequencies: torch.Tensor, settings: Config, theta: float, context: int) -> Rope:
@@ -50,7 +78,7 @@ def _linear(frequencies: torch.Tensor, settings: Config, theta: float, context: 
 
 def _llama3(frequencies: torch.Tensor, settings: Config, theta: float, context: int) -> Rope:
     """Slows the pairs that turn few times in the original context, keeps those that turn often, and blends between."""
-    turns = settings.size("original_max_position_embeddings", context) * frequencies / (2 * math.pi)
+    turns = settings.size(_ORIGINAL, context) * frequencies / (2 * math.pi)
     few, many = settings.number("low_freq_factor"), settings.number("high_freq_factor")
     kept = ((turns - few) / (many - few)).clamp(0, 1)
     return Rope(tuple(torch.lerp(frequencies / settings.number("factor"), frequencies, kept).tolist()))
@@ -58,7 +86,7 @@ def _llama3(frequencies: torch.Tensor, settings: Config, theta: float, context: 
 
 def _yarn(frequencies: torch.Tensor, settings: Config, theta: float, context: int) -> Rope:
     """As llama3, but it blends by a pair's index, and sharpens attention to make up for the longer context."""
-    original, pairs = settings.size("original_max_position_embeddings", context), len(frequencies)
+    original, pairs = settings.size(_ORIGINAL, context), len(frequencies)
     factor = settings.number("factor", context / original)
     first, last = (
         pairs * math.log(original / (turns * 2 * math.pi)) / math.log(theta)
@@ -71,15 +99,17 @@ def _yarn(frequencies: torch.Tensor, settings: Config, theta: float, context: in
     own, all_dims = settings.number("mscale", 0), settings.number("mscale_all_dim", 0)
     magnitude = yarn_gain(factor, own) / yarn_gain(factor, all_dims) if own and all_dims else yarn_gain(factor, 1)
     scaled = torch.lerp(frequencies, frequencies / factor, slowed)
-    return Rope(tuple(scaled.tolist()), settings.number("attention_factor", magnitude))
+    return Rope(
+        tuple(scaled.tolist()), settings.number("attention_factor", magnitude * settings.number("attn_factor", 1))
+    )
 
 
 def reach(config: Config) -> int:
     """The context that YaRN extends a model to, where config.json may still give the original."""
     settings, context = rope_settings(config), config.size("max_position_embeddings", 2048)
-    if settings.text("rope_type", settings.text("type", "")).lower() != "yarn":
+    if _kind(settings) != "yarn":
         return context
-    original = settings.size("original_max_position_embeddings", context)
+    original = settings.size(_ORIGINAL, context)
     return max(context, int(original * settings.number("factor", context / original)))
 
 
@@ -87,9 +117,12 @@ def yarn_gain(factor: float, strength: float) -> float:
     return 0.1 * strength * math.log(max(factor, 1)) + 1
 
 
-_KINDS: dict[str, Callable[[torch.Tensor, Config, float, int], Rope]] = {
-    "default": _default,
-    "linear": _linear,
-    "llama3": _llama3,
-    "yarn": _yarn,
+_YARN_KEYS = "beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim", "attention_factor", "attn_factor"
+# Each kind, and the keys of its own.
+_KINDS: dict[str, tuple[Callable[[torch.Tensor, Config, float, int], Rope], tuple[str, ...]]] = {
+    "default": (_default, ()),
+    "dynamic": (_default, ("factor",)),  # It scales only past max_position_embeddings, where the context ends.
+    "linear": (_linear, ("factor",)),
+    "llama3": (_llama3, ("factor", "low_freq_factor", "high_freq_factor")),
+    "yarn": (_yarn, ("factor", *_YARN_KEYS)),
 }

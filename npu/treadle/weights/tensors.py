@@ -15,6 +15,7 @@ from treadle.config.json_file import Config
 from treadle.weights.checksum import matches
 from treadle.weights.formats import FORMATS, Weight, fp8
 from treadle.weights.manifest import Manifest
+from treadle.weights.tensor_names import published
 from treadle_common.errors import UserError
 
 SINGLE_FILE = "model.safetensors"
@@ -56,6 +57,8 @@ def no_config(model: object, files: list[str]) -> UserError:
             f"{model} holds xAI's own Grok-1 files, which are pickles and can run code when loaded; "
             "use a safetensors copy in the layout of hpcai-tech/grok-1, with --vocab-file tokenizer.model"
         )
+    if "adapter_config.json" in files:
+        return UserError(f"{model} holds only an adapter; merge it into its base model with PEFT's merge_and_unload")
     return UserError(f"{model} has no config.json, so it is not a Hugging Face checkpoint")
 
 
@@ -95,7 +98,7 @@ class Tensors:
                 if name == SINGLE_FILE:
                     raise no_safetensors(folder, [file.name for file in folder.iterdir()])
                 raise UserError(f"{path} is missing; fetch it again")
-            self._entries |= _read_header(path)
+            self._entries |= _read_header(path, as_stored=manifest is not None)
             self.total_bytes += path.stat().st_size
         # An engine's tensors stay in use. Any other has its own mapping, whose pages leave memory along with it.
         self._whole_engine = _map(path, slice(None)) if manifest and manifest.engine else None
@@ -173,7 +176,7 @@ class Tensors:
         return UserError(f"{entry.path}: {name} is {entry.dtype}; use float32, bfloat16, float16 or FP8 block weights")
 
 
-def _read_header(path: Path) -> dict[str, _Entry]:
+def _read_header(path: Path, as_stored: bool) -> dict[str, _Entry]:
     """The library checks the file, but does not tell where its tensors lie."""
     try:
         with safetensors.safe_open(path, framework="numpy"), path.open("rb") as file:
@@ -184,13 +187,15 @@ def _read_header(path: Path) -> dict[str, _Entry]:
     except (OSError, MemoryError) as error:
         raise UserError(f"cannot read {path}: {error}") from error
     header.pop("__metadata__", None)
-    # A multimodal checkpoint keeps its text model under that name, before or after `model.`.
-    return {
-        name.replace("language_model.", "", 1): _Entry(
-            path, entry["dtype"], entry["shape"], slice(*(start + at for at in entry["data_offsets"]))
-        )
-        for name, entry in header.items()
-    }
+    entries: dict[str, _Entry] = {}
+    for stored, entry in header.items():
+        parts, shape = ([[stored]], entry["shape"]) if as_stored else published(stored, entry["shape"])
+        first, last = (start + at for at in entry["data_offsets"])
+        size = (last - first) // len(parts)
+        for index, names in enumerate(parts):
+            span = slice(first + index * size, first + (index + 1) * size)
+            entries |= dict.fromkeys(names, _Entry(path, entry["dtype"], shape, span))
+    return entries
 
 
 def _map(path: Path, span: slice) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Which family reads which checkpoint."""
 
+import re
 from collections.abc import Callable
 
 from treadle.config.json_file import Config
@@ -7,21 +8,22 @@ from treadle.model.families import deepseek, gemma, granite, grok, llama, mistra
 from treadle.model.spec import Spec
 from treadle_common.errors import UserError
 
-# By config.json's model_type: the class that it names under `architectures`, and the family.
+# By config.json's model_type: how the classes that it names under `architectures` begin, and the family.
 _FAMILIES: dict[str, tuple[str, Callable[[Config], Spec]]] = {
-    "llama": ("LlamaForCausalLM", llama.llama),
-    "mistral": ("MistralForCausalLM", mistral.mistral),
-    "mixtral": ("MixtralForCausalLM", mistral.mixtral),
-    "qwen2": ("Qwen2ForCausalLM", qwen.qwen2),
-    "qwen3": ("Qwen3ForCausalLM", qwen.qwen3),
-    "qwen3_moe": ("Qwen3MoeForCausalLM", qwen.qwen3_moe),
-    "granitemoe": ("GraniteMoeForCausalLM", granite.granite_moe),
-    "deepseek_v3": ("DeepseekV3ForCausalLM", deepseek.deepseek_v3),
-    "grok-1": ("Grok1ModelForCausalLM", grok.grok_1),
-    "gemma3_text": ("Gemma3ForCausalLM", gemma.gemma3),
-    "gemma3": ("Gemma3ForConditionalGeneration", gemma.gemma3),
-    "qwen3_5_text": ("Qwen3_5ForCausalLM", qwen3_5.qwen3_5),
-    "qwen3_5": ("Qwen3_5ForConditionalGeneration", qwen3_5.qwen3_5),
+    "llama": ("Llama", llama.llama),
+    "mistral": ("Mistral", mistral.mistral),
+    "ministral": ("Ministral", mistral.mistral),
+    "mixtral": ("Mixtral", mistral.mixtral),
+    "qwen2": ("Qwen2", qwen.qwen2),
+    "qwen3": ("Qwen3", qwen.qwen3),
+    "qwen3_moe": ("Qwen3Moe", qwen.qwen3_moe),
+    "granitemoe": ("GraniteMoe", granite.granite_moe),
+    "deepseek_v3": ("DeepseekV3", deepseek.deepseek_v3),
+    "grok-1": ("Grok1", grok.grok_1),
+    "gemma3_text": ("Gemma3", gemma.gemma3),
+    "gemma3": ("Gemma3", gemma.gemma3),
+    "qwen3_5_text": ("Qwen3_5", qwen3_5.qwen3_5),
+    "qwen3_5": ("Qwen3_5", qwen3_5.qwen3_5),
 }
 
 
@@ -35,8 +37,11 @@ def _text_model(config: Config) -> Config:
 
 def read_spec(config: Config) -> Spec:
     model_type, named = config.text("model_type", ""), config.items("architectures", str)
-    for known_type, (architecture, family) in _FAMILIES.items():
-        if (architecture in named or (model_type and not named)) and model_type.lower() in (known_type, ""):
+    for known_type, (stem, family) in _FAMILIES.items():
+        # With or without its head. FSDP renames the class that it shards.
+        pattern = f"(?i)(FSDP)?{stem}(Text)?(Model)?(ForCausalLM|ForConditionalGeneration)?"
+        is_named = any(re.fullmatch(pattern, name) for name in named)
+        if (is_named or (model_type and not named)) and model_type.lower() in (known_type, ""):
             return family(_text_model(config))
     raise UserError(
         f"{config.where}: unknown architecture {', '.join(named)} (model_type {model_type!r}); "

@@ -16,6 +16,9 @@ _INNER_EPS = 1e-6  # The two norms inside attention do not take the config's.
 
 
 def deepseek_v3(config: Config) -> Spec:
+    for key, only in (("scoring_func", "sigmoid"), ("topk_method", "noaux_tc")):
+        config.with_defaults(**{key: only}).choice(key, [only])
+
     def make_layer(name: str, index: int) -> Layer:
         is_dense = index < config.size("first_k_dense_replace", 3, least=0)
         mlp = llama.feed_forward(config, [f"{name}.mlp"]) if is_dense else _mixture(config, f"{name}.mlp")

@@ -9,7 +9,7 @@ from treadle.model.rope import Rope, read_rope
 from treadle.model.spec import Layer, Spec
 from treadle_common.errors import UserError
 
-_LOCAL, _GLOBAL = "sliding_attention", "full_attention"
+_LOCAL, _GLOBAL = llama.SLIDING, llama.FULL
 # The larger models' files state only what differs from these.
 _DEFAULTS = {
     "vocab_size": 262208,
@@ -35,10 +35,10 @@ def gemma3(config: Config) -> Spec:
         raise UserError(
             f"{config.where}: Treadle runs Gemma 3 with neither use_bidirectional_attention nor attn_logit_softcapping"
         )
-    local, scaled = (
-        config.section("rope_parameters").section(_LOCAL),
-        config.section("rope_parameters").section(_GLOBAL),
-    )
+    by_kind = config.section("rope_parameters")
+    if others := [key for key in by_kind if key not in (_LOCAL, _GLOBAL)]:
+        raise UserError(f"{by_kind.where}: {others[0]} must stand under {_LOCAL} or {_GLOBAL}")
+    local, scaled = by_kind.section(_LOCAL), by_kind.section(_GLOBAL)
     ropes = {
         _LOCAL: _rope(config, local, config.number("rope_local_base_freq", 1e4)),
         _GLOBAL: _rope(config, config.section("rope_scaling").over(scaled), config.number("rope_theta", 1e6)),
@@ -74,4 +74,4 @@ def gemma3(config: Config) -> Spec:
 
 def _rope(config: Config, settings: Config, theta: float) -> Rope:
     own = config.with_values(rope_scaling=None, rope_parameters=settings.values, rope_theta=theta)
-    return read_rope(own, llama.head_dim(config))
+    return read_rope(own.with_values(original_max_position_embeddings=None), llama.head_dim(config))

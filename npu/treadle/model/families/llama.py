@@ -13,6 +13,7 @@ from treadle.model.rope import Rope, reach, read_rope
 from treadle.model.spec import Layer, Spec
 from treadle_common.errors import UserError
 
+SLIDING, FULL = "sliding_attention", "full_attention"
 MOST_EXPERTS = 4096
 _MOST_LAYERS = 1024
 
@@ -31,14 +32,21 @@ def decoder(
     """`offset` is that of a family whose norms store their weights less one, here and below."""
     if (activation := config.text("hidden_act", "silu")) not in ("silu", "swish"):
         raise UserError(f"{config.where}: unknown hidden_act {activation!r}; Treadle has silu")
-    layers = config.size("num_hidden_layers", most=_MOST_LAYERS)
+    if not config.switch("is_causal", True):
+        raise UserError(f"{config.where}: is_causal is false, and Treadle's attention looks only backwards")
+    layers = [make_layer(f"model.layers.{i}", i) for i in range(config.size("num_hidden_layers", most=_MOST_LAYERS))]
+    for index, (stated, mixer) in enumerate(
+        zip(config.items("layer_types", str), (each.mixer for each in layers), strict=False)
+    ):
+        if isinstance(mixer, Attention) and stated != (actual := SLIDING if mixer.heads.window else FULL):
+            raise UserError(f"{config.where}: layer_types has {stated} for layer {index}, and the other keys {actual}")
     embedding = Linear("model.embed_tokens", (config.size("vocab_size"), config.size("hidden_size")))
     head = embedding if config.switch("tie_word_embeddings", False) else Linear("lm_head", embedding.shape)
     return Spec(
         context=reach(config),
         head=MatrixSpec([[head]], scale=logit_scale, role="head"),
         embedding=MatrixSpec([[embedding]], role="embedding"),
-        layers=[make_layer(f"model.layers.{index}", index) for index in range(layers)],
+        layers=layers,
         final_norm=norm(config, "model.norm.weight", offset=offset),
     )
 

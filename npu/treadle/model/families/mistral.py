@@ -1,4 +1,4 @@
-"""Mistral, which is Llama with a sliding window, and Mixtral, which adds experts."""
+"""Mistral, which is Llama with a sliding window in some or all layers, and Mixtral, which adds experts."""
 
 from treadle.config.json_file import Config
 from treadle.model.families import llama
@@ -10,7 +10,9 @@ def mistral(config: Config) -> Spec:
     config = config.with_defaults(sliding_window=4096)
 
     def make_layer(name: str, index: int) -> Layer:
-        return llama.layer(config, name, _attention(config, name), llama.feed_forward(config, [f"{name}.mlp"]))
+        slides = llama.layer_type(config, index, [llama.SLIDING, llama.FULL], llama.SLIDING) == llama.SLIDING
+        attention = _attention(config, name) if slides else llama.attention(config, f"{name}.self_attn")
+        return llama.layer(config, name, attention, llama.feed_forward(config, [f"{name}.mlp"]))
 
     return llama.decoder(config, make_layer)
 

@@ -47,6 +47,6 @@ def _window(config: Config, index: int | None) -> int:
     """The dense models choose layer by layer; the one with experts, which passes no index, does not."""
     slides = config.switch("use_sliding_window", False)
     if slides and index is not None:
-        kinds = config.items("layer_types", str)[index:]
-        slides = kinds[0] == "sliding_attention" if kinds else index >= config.size("max_window_layers", 28, least=0)
+        usual = llama.SLIDING if index >= config.size("max_window_layers", 28, least=0) else llama.FULL
+        slides = llama.layer_type(config, index, [llama.SLIDING, llama.FULL], usual) == llama.SLIDING
     return config.with_defaults(sliding_window=4096).size("sliding_window", 0, least=0) if slides else 0

@@ -29,7 +29,6 @@ def qwen3_5(config: Config) -> Spec:
 
 
 def _attention(config: Config, name: str) -> Attention:
-    # Text has one position on all three axes of the multimodal RoPE, so `mrope_section` changes nothing.
     rope = read_rope(config, dim := llama.head_dim(config), partial=True)
     plain = llama.attention(config, name, rope=rope, norms=llama.head_norms(config, name, offset=1))
     query, key, value = plain.qkv.stack[0]
