@@ -9,5 +9,8 @@ pytest_test(
         "test_checkpoints.py",
         "test_hub.py",
     ],
-    deps = ["//npu/tests:tiny"],
+    deps = [
+        "//npu:cli",
+        "//npu/tests:tiny",
+    ],
 )

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from npu.tests import tiny
-from treadle import LLM, UserError
+from treadle import LLM, Sampling, UserError
+from treadle.cli.plan_config import find_config
 
 COMMITS = {"main": "a" * 40, "v1": "b" * 40}
 
@@ -19,6 +20,8 @@ COMMITS = {"main": "a" * 40, "v1": "b" * 40}
 class Hub(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.paths.append(self.path)
+        if self.server.is_down:
+            return self.reply(503, {})
         info = re.fullmatch(r"/api/models/owner/(\w+)(?:/revision/(\w+))?", self.path.partition("?")[0])
         name, revision, *file = (info or re.fullmatch(r"/owner/(\w+)/resolve/(\w+)/(.+)", self.path)).groups()
         commit = COMMITS.get(revision or "main", revision)
@@ -54,7 +57,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.root, server.paths = tmp_path, []
+        server.root, server.paths, server.is_down = tmp_path, [], False
         url, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
         monkeypatch.setattr(constants, "ENDPOINT", url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
@@ -83,6 +86,55 @@ def test_an_interrupted_download_is_finished(hub):
     expected = LLM(publish(hub, "model", shards=2)).logits([1])
     LLM("owner/model")
     next(hub.root.glob("cache/*/snapshots/*/model-1-of-2.safetensors")).unlink()
+    assert torch.equal(LLM("owner/model").logits([1]), expected)
+
+
+def fill_cache(*files):
+    """As another program does, which fetches only what it needs."""
+    for file in ("config.json", "model.safetensors", *files):
+        huggingface_hub.hf_hub_download("owner/model", file)
+
+
+def move_main(hub, monkeypatch):
+    monkeypatch.setitem(COMMITS, "main", "c" * 40)
+    publish(hub, "model", max_position_embeddings=99)
+
+
+@pytest.mark.parametrize("cached", [(), ("tokenizer.json", "tokenizer_config.json")])
+def test_a_cache_that_another_program_filled_is_completed_at_its_own_commit(hub, monkeypatch, cached):
+    first = LLM(folder := publish(hub, "model")).generate([[1]], Sampling(max_new_tokens=1))[0].token_ids
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": first}))
+    fill_cache(*cached)
+    move_main(hub, monkeypatch)
+    assert LLM("owner/model").generate([[1]])[0].token_ids == first
+    hub.paths.clear()
+    assert (LLM("owner/model").max_context, hub.paths) == (512, [])
+
+
+def test_such_a_cache_starts_without_the_hub_and_says_what_it_may_lack(hub, caplog):
+    publish(hub, "model")
+    fill_cache("tokenizer.json", "tokenizer_config.json")
+    hub.is_down = True
+    assert LLM("owner/model").max_context == 512
+    assert "the cache has no generation_config.json for owner/model" in caplog.text
+
+
+def test_planning_leaves_a_cached_model_where_it_is(hub, monkeypatch):
+    publish(hub, "model")
+    LLM("owner/model")
+    move_main(hub, monkeypatch)
+    for revision in (None, "main", COMMITS["main"]):
+        find_config("owner/model", revision, was_typed=True)
+    hub.is_down = True
+    assert LLM("owner/model").max_context == 512
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_a_stale_index_beside_a_single_file(hub, is_cached):
+    expected = LLM(folder := publish(hub, "model")).logits([1])
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "gone.safetensors"}}))
+    if is_cached:
+        huggingface_hub.hf_hub_download("owner/model", "model.safetensors.index.json")
     assert torch.equal(LLM("owner/model").logits([1]), expected)
 
 

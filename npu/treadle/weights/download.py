@@ -7,8 +7,11 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from treadle.weights import tensors
+from treadle.weights.hub_cache import note_absent
 from treadle.weights.manifest import SMALL_FILES
 from treadle_common.errors import TreadleError, UserError
+
+_TIMEOUT_SECONDS = 10  # For the list of files. A model that is cached then starts without it.
 
 
 def download(
@@ -16,17 +19,23 @@ def download(
 ) -> Path:
     hub = huggingface_hub.HfApi()
     try:
-        files = [file.rfilename for file in hub.model_info(name, revision=revision).siblings or []]
+        files = [
+            file.rfilename for file in hub.model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS).siblings or []
+        ]
         if "config.json" not in files:
             raise tensors.no_config(name, files)
         if tensors.SINGLE_FILE not in files and tensors.INDEX_FILE not in files:
             raise tensors.no_safetensors(name, files)
-        for file in filter(files.__contains__, (*SMALL_FILES, tensors.INDEX_FILE)):
-            folder = Path(hub.hf_hub_download(name, file, revision=revision)).parent
+        folder = Path(hub.hf_hub_download(name, "config.json", revision=revision)).parent
+        # As in transformers, the single file wins. An index beside it is left from an earlier upload.
+        is_sharded = tensors.SINGLE_FILE not in files
+        for file in filter(files.__contains__, [*SMALL_FILES, *[tensors.INDEX_FILE] * is_sharded]):
+            hub.hf_hub_download(name, file, revision=folder.name)
+        note_absent(folder, set(SMALL_FILES) - set(files))
         vet(folder)
         if needs_tokenizer and "tokenizer.json" not in files:
             raise UserError(f"{name} has no tokenizer.json; name a SentencePiece model with --vocab-file")
-        for file in tensors.shard_names(folder) * needs_weights:
+        for file in (tensors.shard_names(folder) if is_sharded else [tensors.SINGLE_FILE]) * needs_weights:
             hub.hf_hub_download(name, file, revision=folder.name)
     except TreadleError:
         raise

@@ -1,7 +1,9 @@
 """Hub names, and what of them is on this machine. It imports neither torch nor the hub's client, which are slow."""
 
+import contextlib
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from huggingface_hub import constants
@@ -18,3 +20,20 @@ def cached_folder(name: str, revision: str | None) -> Path | None:
     ref = repository / "refs" / revision
     folder = repository / "snapshots" / (ref.read_text().strip() if os.path.isfile(ref) else revision)
     return folder if os.path.isfile(folder / "config.json") else None
+
+
+def never_fetched(folder: Path, files: Iterable[str]) -> list[str]:
+    """Those that a cached commit lacks, though the hub may have them."""
+    return [file for file in files if not (os.path.isfile(folder / file) or os.path.isfile(_absence(folder, file)))]
+
+
+def note_absent(folder: Path, files: Iterable[str]) -> None:
+    with contextlib.suppress(OSError):  # The cache may be another user's.
+        for file in files:
+            _absence(folder, file).parent.mkdir(parents=True, exist_ok=True)
+            _absence(folder, file).touch()
+
+
+def _absence(folder: Path, file: str) -> Path:
+    """The empty file by which the hub's client, too, remembers that a commit has no such file."""
+    return folder.parent.parent / ".no_exist" / folder.name / file

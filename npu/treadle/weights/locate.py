@@ -1,10 +1,12 @@
 """From a hub name or a folder to a folder."""
 
+import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
 
-from treadle.weights.hub_cache import cached_folder, is_hub_name
+from treadle.weights.hub_cache import cached_folder, is_hub_name, never_fetched
+from treadle.weights.manifest import SMALL_FILES
 from treadle.weights.tensors import shard_names
 from treadle_common.errors import UserError
 
@@ -27,15 +29,27 @@ def locate(
         raise UserError(f"{name} is a file; name the folder that holds config.json and the safetensors weights")
     if not is_hub_name(name):
         raise UserError(f"there is no folder {name!r}, and it is not a hub name such as owner/model")
-    if (cached := cached_folder(name, revision)) and _is_whole(cached, needs_tokenizer, needs_weights):
+    cached = cached_folder(name, revision)
+    has_weights = cached is not None and all(os.path.isfile(cached / file) for file in shard_names(cached))
+    has_tokenizer = cached is not None and os.path.isfile(cached / "tokenizer.json")
+    can_run = (has_weights or not needs_weights) and (has_tokenizer or not needs_tokenizer)
+    # Another program may have fetched only the files that it needed.
+    if cached and can_run and not never_fetched(cached, SMALL_FILES):
         return cached
     # Imported late: the hub's client takes longer to import than a small model takes to load.
     from treadle.weights.download import download
 
-    return download(name, revision, vet, needs_tokenizer, needs_weights)
-
-
-def _is_whole(folder: Path, needs_tokenizer: bool, needs_weights: bool) -> bool:
-    # Weights are downloaded last, so with them the optional files are there too.
-    needed = [*(["tokenizer.json"] if needs_tokenizer else []), *shard_names(folder) * needs_weights]
-    return all(os.path.isfile(folder / file) for file in needed)
+    # Asking for a branch would move its ref to the newest commit, and away from the weights that are here.
+    revision = cached.name if cached and has_weights else revision
+    if not (cached and can_run):
+        return download(name, revision, vet, needs_tokenizer, needs_weights)
+    try:
+        return download(name, revision, lambda folder: None, needs_tokenizer, needs_weights)
+    except UserError:
+        if lacking := never_fetched(cached, ["generation_config.json", "tokenizer_config.json"]):
+            logging.getLogger("treadle").warning(
+                "the cache has no %s for %s, and the hub could not be asked; an end token may be missed",
+                " or ".join(lacking),
+                name,
+            )
+        return cached

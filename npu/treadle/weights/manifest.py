@@ -17,6 +17,7 @@ FILE = "treadle.json"
 # Not model.safetensors: without its manifest, no loader may take the folder for a whole model.
 WEIGHTS_FILE = "weights.safetensors"
 SMALL_FILES = (
+    "added_tokens.json",
     "chat_template.jinja",
     "config.json",
     "generation_config.json",
