@@ -6,3 +6,17 @@ pytest_test(
     srcs = ["test_text.py"],
     deps = ["//npu/tests:tiny"],
 )
+
+pytest_test(
+    name = "oracles_test",
+    timeout = "long",
+    srcs = [
+        "test_completions.py",
+        "test_tokenizers.py",
+    ],
+    data = ["saved_tokenizers.py"],
+    deps = [
+        "//npu:cli",
+        "//npu/tests:tiny",
+    ],
+)

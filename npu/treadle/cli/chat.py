@@ -87,7 +87,7 @@ def _fit(runtime: "Runtime", opening: Messages, turns: Messages, sampling: Sampl
 def _answer(runtime: "Runtime", prompt: list[int], sampling: Sampling) -> str:
     texts = []
     try:
-        with contextlib.closing(runtime.stream(runtime.requests([prompt], sampling))) as pieces:
+        with contextlib.closing(runtime.stream([runtime.requests([prompt], sampling)[0].as_reply()])) as pieces:
             for piece in pieces:
                 print(piece.text, end="", flush=True)
                 texts.append(piece.text)

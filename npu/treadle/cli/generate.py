@@ -49,7 +49,7 @@ def run(argv: list[str]) -> None:
         raise UserError("--logprobs needs --json, which prints them")
     runtime, texts = load_with_input(settings, lambda: _prompts(flags))
     prompts = [_prompt(runtime, text, is_chat, settings.prompt_cap) for text in texts]
-    requests, watch = runtime.requests(prompts, sampling), Stopwatch(runtime.engine)
+    requests, watch = [r.as_reply(is_chat) for r in runtime.requests(prompts, sampling)], Stopwatch(runtime.engine)
     # On a terminal the answers show the progress, and a bar would draw over them.
     with progress.bar("Generating", len(prompts), "prompt", show=len(prompts) > 1 and not sys.stdout.isatty()) as bar:
         for piece in _in_order(watch.time(runtime.stream(requests)), on_finish=bar.update):

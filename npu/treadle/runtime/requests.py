@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -70,6 +70,14 @@ class Generation(Request):
             self.wanted = 0
             self._logprobs.append(self._scorer.score(prompt[0], None))
         self._is_plain = wants_tokens and not (self._scorer or has_penalties(sampling) or decoding.constraint)
+
+    def as_reply(self, is_chat: bool = True) -> Self:
+        """A chat's reply is a text of its own, so it lacks the space with which SentencePiece would join it on."""
+        if is_chat:
+            tokenizer, top = self._decoding.prompts.tokenizer, self.sampling.logprobs
+            self._stream = TextStream(tokenizer, [], self.sampling.stop)
+            self._scorer = None if top is None else Scorer(tokenizer, [], None, top)
+        return self
 
     def draw(self, position: int) -> Draw | None:
         return self._draw(position) if self._is_plain else None

@@ -47,7 +47,9 @@ class Source:
 
     def tokenizer(self) -> Tokenizer:
         is_bare = isinstance(self.tensors, RandomTensors) and not (self.folder / "tokenizer.json").exists()
-        return NoTokenizer() if is_bare and not self.vocab_file else load_tokenizer(self.folder, self.vocab_file)
+        if is_bare and not self.vocab_file:
+            return NoTokenizer()
+        return load_tokenizer(self.folder, self.vocab_file, self.spec.vocabulary)
 
     def quant(self, asked: str) -> str:
         """An engine has only its own, even as another model's draft model."""

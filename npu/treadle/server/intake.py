@@ -44,7 +44,9 @@ class Intake:
 
         decoding = self._decoding(body, max(most, 1), top)
         return [
-            Generation(index * body.n + choice, ids, decoding, choice=choice, echo=echo, wants_tokens=most > 0)
+            Generation(
+                index * body.n + choice, ids, decoding, choice=choice, echo=echo, wants_tokens=most > 0
+            ).as_reply(isinstance(body, Chat))
             for index, (ids, echo) in enumerate(given)
             for choice in range(body.n)
         ]

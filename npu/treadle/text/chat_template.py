@@ -10,24 +10,23 @@ import jinja2
 import jinja2.ext
 import jinja2.sandbox
 
-from treadle.config.json_file import read_json
-from treadle.text.tokenizer import special_tokens
+from treadle.text.tokenizer_config import named_tokens, read_settings
 from treadle_common.errors import UserError
 from treadle_common.text_files import read_text
 
 
 class ChatTemplate:
     def __init__(self, folder: Path) -> None:
-        settings = read_json(folder / "tokenizer_config.json", optional=True)
+        settings = read_settings(folder)
         own_file = folder / "chat_template.jinja"
-        source = read_text(own_file) if own_file.exists() else settings.get("chat_template")
+        source = read_text(own_file) if own_file.exists() else settings.values.get("chat_template")
         if isinstance(source, list):
             source = {entry.get("name"): entry.get("template") for entry in source if isinstance(entry, dict)}
         if isinstance(source, dict):
             source = source.get("default")
         if not source or not isinstance(source, str):
             raise UserError("this model has no chat template; use an instruction-tuned model, or a plain prompt")
-        self._special_tokens = special_tokens(folder)
+        self._special_tokens = named_tokens(settings)
         environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
         )

@@ -1,5 +1,8 @@
 """Text from tokens as they arrive, never splitting a character or leaking part of a stop string."""
 
+import codecs
+import functools
+import itertools
 from collections.abc import Sequence
 
 from treadle.text.tokenizer import Tokenizer
@@ -12,20 +15,32 @@ _UNFINISHED = 3  # The most bytes, and so tokens or replacement characters, in p
 class TextStream:
     """The one path from tokens to text, so that a stream joins to exactly the unstreamed answer."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str], keep_special: bool = False
+    ) -> None:
         self.stopped = False
-        self._decode, self._token_bytes = tokenizer.decode, tokenizer.token_bytes
+        self._decode = functools.partial(tokenizer.decode, keep_special=keep_special)
+        self._token_bytes = tokenizer.token_bytes
         self._stops = stops
         self._held = ""  # Decoded, but it could be the start of a stop string.
         # A token's text depends on what precedes it (SentencePiece drops a first space), so each is decoded in a window
         # that opens with whole characters already dealt with.
-        self._window: list[int] = []
-        self._dealt_with = 0  # Characters of the window's text.
-        for count in range(1, 5):
-            if (text := self._decode(prompt[-count:])) and _INCOMPLETE not in text:
-                self._window, self._dealt_with = list(prompt[-count:]), len(text)
-                break
+        self._window = self._opening(prompt)
         self._new_from = len(self._window)
+        text, reader = self._decode(self._window), codecs.getincrementaldecoder("utf-8")("replace")
+        reader.decode(b"".join(map(self._token_bytes, self._window)))
+        # Characters of the window's text. One that the prompt leaves unfinished belongs to the answer.
+        self._dealt_with = len(text.rstrip(_INCOMPLETE) if reader.getstate()[0] else text)
+        self._length = self._last_offset = 0
+
+    def place(self, token_id: int) -> int:
+        """Takes a token in place of `push`, and returns the character of the text at which it starts."""
+        if self._continues(token_id):
+            self._last_offset = max(self._last_offset, self._length)
+        else:  # Replacement characters that were held back come before it.
+            self._last_offset = self._length + max(0, len(self._decode(self._window)) - self._dealt_with)
+        self._length += len(self._characters([token_id], is_last=False))
+        return self._last_offset
 
     def push(self, token_ids: Sequence[int], is_last: bool) -> str:
         """Returns the text that is now certain. With `is_last`, nothing is held back."""
@@ -38,14 +53,29 @@ class TextStream:
         self._held = text[certain:]
         return text[:certain]
 
+    def _opening(self, prompt: Sequence[int]) -> list[int]:
+        """The prompt's last tokens, from where a character starts, and enough of them to have some text."""
+        window: list[int] = []
+        is_skipped = functools.cache(lambda token_id: self._are_skipped([token_id]))  # A prompt may have nothing else.
+        for token_id in itertools.filterfalse(is_skipped, reversed(prompt)):
+            window.insert(0, token_id)
+            if len(window) > _MOST_PENDING or (self._decode(window) and not self._continues(token_id)):
+                break
+        return window
+
+    def _continues(self, token_id: int) -> bool:
+        """Whether a token starts in the middle of a character."""
+        return b"\x80" <= self._token_bytes(token_id)[:1] < b"\xc0"
+
     def _characters(self, token_ids: Sequence[int], is_last: bool) -> str:
         self._window += token_ids
         text = self._decode(self._window)
         new = (text if is_last else text.rstrip(_INCOMPLETE))[self._dealt_with :]
         self._dealt_with += len(new)
         if new and not text.endswith(_INCOMPLETE):
-            del self._window[: self._new_from]
-            self._new_from, self._dealt_with = len(self._window), len(self._decode(self._window))
+            if kept := self._decode(self._window[self._new_from :]):  # Spaces alone may have no text.
+                del self._window[: self._new_from]
+                self._new_from, self._dealt_with = len(self._window), len(kept)
         elif token_ids and self._are_skipped(token_ids):
             del self._window[-len(token_ids) :]  # A run of them would slow decoding.
         elif len(self._window) - self._new_from > _MOST_PENDING:

@@ -3,14 +3,16 @@
 import abc
 import functools
 import itertools
+import json
 import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import tokenizers
 
-from treadle.config.json_file import Config, read_json
+from treadle.config.json_file import Config
+from treadle.text.tokenizer_config import SPACE, configure, named_tokens, read_settings
 from treadle_common.errors import UserError
 from treadle_common.text_files import read_text
 
@@ -39,8 +41,11 @@ class Tokenizer(abc.ABC):
 
     def special_id(self, name: str) -> list[int]:
         """The token that has no text and is spelt `name`, if there is one."""
-        ids = self.encode(name, add_special_tokens=False)
-        return ids if len(ids) == 1 and not self.decode(ids) else []
+        return []
+
+    def offsets(self, text: str, token_ids: Sequence[int]) -> list[int] | None:
+        """The character at which each token starts, if they are what `text` encodes to."""
+        return None
 
     def definition(self) -> str | None:
         """The tokenizer in the form of tokenizer.json, if it has one."""
@@ -63,37 +68,28 @@ class NoTokenizer(Tokenizer):
     def token_bytes(self, token_id: int) -> bytes:
         return b""
 
-    def special_id(self, name: str) -> list[int]:
-        return []
-
     def longest_token(self) -> int:
         return 1
 
 
-def load_tokenizer(folder: Path, vocab_file: Path | None) -> Tokenizer:
+def load_tokenizer(folder: Path, vocab_file: Path | None, vocabulary: int = sys.maxsize) -> Tokenizer:
+    """`vocabulary` is the model's, which may end before the last added tokens."""
     if vocab_file:
-        add_bos = read_json(folder / "tokenizer_config.json", optional=True).get("add_bos_token")
-        return _SentencePiece(vocab_file, bool(add_bos))
+        return _SentencePiece(vocab_file, read_settings(folder).switch("add_bos_token", False))
     if not (folder / "tokenizer.json").exists():
         raise UserError(f"{folder} has no tokenizer.json; add one, or name a SentencePiece model with --vocab-file")
-    return _Json(folder / "tokenizer.json")
+    return _Json(folder, vocabulary)
 
 
-def special_tokens(folder: Path) -> dict[str, Any]:
-    """`eos_token`, `bos_token` and their like, as the checkpoint names them."""
-    older, newer = (read_json(folder / f, optional=True) for f in ("special_tokens_map.json", "tokenizer_config.json"))
-    return {
-        name: token["content"] if isinstance(token, dict) else token
-        for name, token in (older | newer).items()
-        if name.endswith("_token") and token is not None
-    }
+def special_tokens(folder: Path) -> dict[str, str]:
+    return named_tokens(read_settings(folder))
 
 
 def eos_ids(folder: Path, tokenizer: Tokenizer) -> frozenset[int]:
     """Every token that ends an answer, whichever file names it. Often only the tokenizer names a chat's."""
     generation, config = (Config.read(folder / f, optional=True) for f in ("generation_config.json", "config.json"))
     ids = {i for each in (generation, config, config.section("text_config")) for i in each.items("eos_token_id", int)}
-    if isinstance(name := special_tokens(folder).get("eos_token"), str):
+    if name := special_tokens(folder).get("eos_token"):
         ids.update(tokenizer.special_id(name))
     return frozenset(ids)
 
@@ -102,7 +98,7 @@ def _piece_bytes(piece: str) -> bytes:
     """SentencePiece's spelling of a lone byte and of a space."""
     if re.fullmatch("<0x[0-9A-F]{2}>", piece):
         return bytes.fromhex(piece[3:5])
-    return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+    return piece.replace(SPACE, " ").encode()
 
 
 @functools.cache
@@ -114,20 +110,40 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 class _Json(Tokenizer):
-    def __init__(self, path: Path) -> None:
-        text = read_text(path)
+    def __init__(self, folder: Path, vocabulary: int) -> None:
+        text, settings = read_text(path := folder / "tokenizer.json"), read_settings(folder)
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(text)
+            # Settings left in the file by a training run would silently cut or pad prompts.
+            self._tokenizer.no_truncation()
+            self._tokenizer.no_padding()
+            sample = self._tokenizer.encode("a")
         except Exception as error:  # The library raises nothing narrower.
             raise UserError(f"{path} is not a valid tokenizer: {error}") from error
-        # Settings left in the file by a training run would silently cut or pad prompts.
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        configure(self._tokenizer, settings, folder)
+        added = self._tokenizer.get_added_tokens_decoder()
+        self._special = {token.content: i for i, token in added.items() if token.special and i < vocabulary}
+        self._vocabulary = vocabulary
+        # The tokens that go round a text are added here, because the post-processor would also trim the offsets.
+        self._tokenizer.post_processor = None
+        marked = list(zip(sample.ids, sample.sequence_ids, strict=True))
+        self._before = [token_id for token_id, _ in itertools.takewhile(lambda each: each[1] is None, marked)]
+        self._after = [token_id for token_id, sequence in marked[len(self._before) :] if sequence is None]
+        if settings.switch("add_bos_token", False) and not self._before:
+            self._before = self.special_id(named_tokens(settings).get("bos_token", ""))
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        if len(text) > _LONG:
-            return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
-        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+        ids = (self._tokenizer.encode_batch_fast([text])[0] if len(text) > _LONG else self._tokenizer.encode(text)).ids
+        return [*self._before, *ids, *self._after] if add_special_tokens else list(ids)
+
+    def special_id(self, name: str) -> list[int]:
+        return [self._special[name]] if name in self._special else []
+
+    def offsets(self, text: str, token_ids: Sequence[int]) -> list[int] | None:
+        encoding = self._tokenizer.encode_batch([text])[0] if len(text) > _LONG else self._tokenizer.encode(text)
+        if [*self._before, *encoding.ids, *self._after] != list(token_ids):
+            return None
+        return [0] * len(self._before) + [start for start, _ in encoding.offsets] + [len(text)] * len(self._after)
 
     def decode(self, token_ids: Sequence[int], keep_special: bool = False) -> str:
         if len(token_ids) > _LONG:
@@ -143,7 +159,8 @@ class _Json(Tokenizer):
         return bytes(map(alphabet.__getitem__, piece)) if all(c in alphabet for c in piece) else piece.encode()
 
     def definition(self) -> str:
-        return str(self._tokenizer.to_str())
+        whole = json.loads(self._tokenizer.to_str())
+        return json.dumps(whole | {"added_tokens": [t for t in whole["added_tokens"] if t["id"] < self._vocabulary]})
 
     @functools.cached_property
     def _is_byte_level(self) -> bool:
@@ -166,6 +183,16 @@ class _SentencePiece(Tokenizer):
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return list(self._processor.encode(text, add_bos=self._add_bos and add_special_tokens))
+
+    def special_id(self, name: str) -> list[int]:
+        token_id = self._processor.piece_to_id(name)
+        return [token_id] if self._processor.is_control(token_id) else []
+
+    def offsets(self, text: str, token_ids: Sequence[int]) -> list[int] | None:
+        if self.encode(text) != list(token_ids):
+            return None
+        spans = self._processor.encode(text, out_type="offset_mapping")["offsets"]
+        return [0] * self._add_bos + [start for start, _ in spans]
 
     def decode(self, token_ids: Sequence[int], keep_special: bool = False) -> str:
         known = [token_id for token_id in token_ids if token_id < self._size]

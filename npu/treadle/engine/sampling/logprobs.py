@@ -1,6 +1,6 @@
 """The model's own log-probabilities, before temperature, penalties or a grammar."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,14 +29,16 @@ class Scorer:
     """Scores one answer's tokens in order: the prompt's, if it is echoed, and then its own."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], echo: str | None, top: int) -> None:
-        self._tokenizer, self._echo, self._top = tokenizer, echo or "", top
-        self._to_echo = 0 if echo is None else len(prompt)
-        self._text = TextStream(tokenizer, prompt if echo is None else [], stops=())
-        self._offset = 0
+        self._top, self._start, self._text = top, len(echo or ""), TextStream(tokenizer, prompt, stops=())
+        self._echoed: Iterator[int] = iter(())
+        if echo is not None:
+            # A prompt that came as token ids is echoed as their decoding.
+            decoded = TextStream(tokenizer, [], stops=(), keep_special=True)
+            self._echoed = iter(tokenizer.offsets(echo, prompt) or map(decoded.place, prompt))
 
     def score(self, token_id: int, logits: Logits | None) -> Logprob:
-        offset = self._offset
-        self._advance(token_id)
+        if (offset := next(self._echoed, None)) is None:
+            offset = self._start + self._text.place(token_id)
         if logits is None:
             return Logprob(token_id, offset, None, [])
         best = logits.max()
@@ -48,16 +50,3 @@ class Scorer:
         # One expression for all, because clients tell a greedy token by comparing these for equality.
         values = np.maximum(logits[[token_id, *top]].astype(np.float64) - best - np.log(total), _IMPOSSIBLE).tolist()
         return Logprob(token_id, offset, values[0], list(zip(top, values[1:], strict=True)))
-
-    def _advance(self, token_id: int) -> None:
-        text = self._text.push([token_id], is_last=False)
-        self._offset += len(text)
-        if not self._to_echo:
-            return
-        self._to_echo -= 1
-        if not self._to_echo:
-            self._offset = len(self._echo)
-        elif not text and not self._tokenizer.decode([token_id]):
-            # A special token takes room if the prompt spelt it, and none if the tokenizer added it.
-            name = self._tokenizer.decode([token_id], keep_special=True)
-            self._offset += len(name) * self._echo.startswith(name, self._offset)
