@@ -1,5 +1,6 @@
 """FP8 checkpoints, `treadle convert` and `treadle build`."""
 
+import hashlib
 import io
 import json
 import os
@@ -132,6 +133,16 @@ def test_swapped_rank_files_are_named(tmp_path, name, shape):
         shutil.copyfile(RELEASED / "engine_v2_ranks" / file, engine / f"weights.rank{1 - rank}.safetensors")
     with pytest.raises(UserError, match="were the ranks' files swapped"):
         open_source(engine).tensors.read(name, shape)
+
+
+def test_a_key_that_a_release_let_pass_is_only_warned_of_in_what_it_converted(tmp_path, caplog):
+    folder = shutil.copytree(RELEASED / "checkpoint_v1", tmp_path / "copy", copy_function=shutil.copyfile)
+    config, manifest = (json.loads((folder / name).read_text()) for name in ("config.json", "treadle.json"))
+    (folder / "config.json").write_text(json.dumps(config | {"topk_method": "greedy"}))
+    manifest["files"]["config.json"] = hashlib.sha256((folder / "config.json").read_bytes()).hexdigest()
+    (folder / "treadle.json").write_text(json.dumps(manifest))
+    assert torch.equal(LLM(folder).logits([1, 2, 3]), LLM(RELEASED / "checkpoint_v1").logits([1, 2, 3]))
+    assert caplog.text.count("topk_method must be noaux_tc") == 1
 
 
 def test_an_old_checksum_still_finds_damage(tmp_path):

@@ -105,7 +105,7 @@ def test_a_byte_level_tokenizer_that_names_llamas_class_stays_as_it_is(tmp_path)
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (listed({"content": "<tool>"}, first=305), "'<tool>' the id 305, and by tokenizer.json it is 300"),
+        (listed({"content": "<tool>"}, first=305), "'<tool>' has the id 305, and by tokenizer.json 300"),
         ({"added_tokens_decoder": {"x": {"content": "a"}}}, "must have token ids"),
         ({"added_tokens_decoder": {"300": {}}}, "300: content is missing"),
         ({"add_bos_token": "yes"}, "add_bos_token must be true or false"),

@@ -1,6 +1,8 @@
 """A checkpoint's JSON files, read with errors that name the file and the key."""
 
+import functools
 import json
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,6 +12,9 @@ from treadle_common.errors import UserError
 from treadle_common.text_files import read_text
 
 Text = TypeVar("Text", bound=str)
+
+MANIFEST_FILE = "treadle.json"
+_warn_once = functools.cache(logging.getLogger("treadle").warning)
 
 
 def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
@@ -35,25 +40,31 @@ def levels(value: Any) -> Iterator[list[Any]]:
 class Config:
     """config.json, or an object inside it. A key that is null counts as absent, and one with no default is required."""
 
-    def __init__(self, values: dict[str, Any], where: str) -> None:
-        self.where = where
+    def __init__(self, values: dict[str, Any], where: str, is_converted: bool = False) -> None:
+        self.where, self._is_converted = where, is_converted
         self._stated = values
         self.values = {key: value for key, value in values.items() if value is not None}
 
     @classmethod
     def read(cls, path: Path, optional: bool = False) -> "Config":
-        return cls(read_json(path, optional), str(path))
+        return cls(read_json(path, optional), str(path), (path.parent / MANIFEST_FILE).exists())
 
     def with_defaults(self, **defaults: Any) -> "Config":
         """Fills in the keys that the file does not state. One that is null stays absent."""
-        return Config(defaults | self._stated, self.where)
+        return Config(defaults | self._stated, self.where, self._is_converted)
 
     def with_values(self, **values: Any) -> "Config":
-        return Config(self._stated | values, self.where)
+        return Config(self._stated | values, self.where, self._is_converted)
 
     def over(self, other: "Config") -> "Config":
         """With the keys of `other` that this one lacks."""
-        return Config(other.values | self.values, self.where)
+        return Config(other.values | self.values, self.where, self._is_converted)
+
+    def object_to(self, problem: str) -> None:
+        """Refuses what an earlier release let pass. What that release converted must still open, and gets a warning."""
+        if not self._is_converted:
+            raise UserError(f"{self.where}: {problem}")
+        _warn_once(f"{self.where}: {problem}")
 
     def __contains__(self, key: str) -> bool:
         return key in self.values
@@ -99,7 +110,7 @@ class Config:
     def section(self, key: str) -> "Config":
         if not isinstance(value := self._get(key, {}), dict):
             raise self._wrong(key, "an object")
-        return Config(value, f"{self.where}: {key}")
+        return Config(value, f"{self.where}: {key}", self._is_converted)
 
     def _get(self, key: str, default: Any) -> Any:
         if default is None and key not in self.values:

@@ -46,11 +46,11 @@ def _check_keys(config: Config, settings: Config, kind: str) -> None:
         raise UserError(f"{settings.where}: unknown RoPE kind {kind!r}; Treadle has {', '.join(_KINDS)}")
     for key, value in settings.values.items():
         if key not in (*_COMMON_KEYS, *_KINDS[kind][1]) and (key, value) not in _WITHOUT_EFFECT:
-            raise UserError(f"{settings.where}: Treadle's {kind} RoPE has no {key}; remove it if the model needs none")
+            settings.object_to(f"Treadle's {kind} RoPE has no {key}; remove it if the model needs none")
     in_force = settings.over(config).with_defaults(rope_theta=10000).values
     for key, value in config.section("rope_parameters").values.items():
         if value not in (in_force.get(key), kind, "default"):
-            raise UserError(f"{config.where}: rope_scaling hides the {key} of rope_parameters; merge the two")
+            config.object_to(f"rope_scaling hides the {key} of rope_parameters; merge the two")
 
 
 def read_rope(config: Config, dim: int, partial: bool = False) -> Rope:

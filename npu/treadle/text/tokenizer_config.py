@@ -76,10 +76,7 @@ def _add_tokens(tokenizer: tokenizers.Tokenizer, settings: Config, folder: Path)
     tokenizer.add_tokens([tokenizers.AddedToken(name, **f) for name, f in wanted.items() if held.get(name) != f])
     for name, token_id in ids.items():
         if (actual := tokenizer.token_to_id(name)) != token_id:
-            raise UserError(
-                f"{listing.where} gives {name!r} the id {token_id}, and by tokenizer.json it is {actual}; "
-                "make the two files agree"
-            )
+            listing.object_to(f"{name!r} has the id {token_id}, and by tokenizer.json {actual}; make the two agree")
 
 
 def _flags(token: tokenizers.AddedToken) -> dict[str, bool]:

@@ -8,12 +8,11 @@ import typing
 from dataclasses import dataclass
 from pathlib import Path
 
-from treadle.config.json_file import Config
+from treadle.config.json_file import MANIFEST_FILE, Config
 from treadle.config.options import Dtype, Quant
 from treadle.config.plan import Plan
 from treadle_common.errors import UserError
 
-FILE = "treadle.json"
 # Not model.safetensors: without its manifest, no loader may take the folder for a whole model.
 WEIGHTS_FILE = "weights.safetensors"
 SMALL_FILES = (
@@ -67,14 +66,14 @@ class Manifest:
         document: dict[str, typing.Any] = {"format": kind, "version": _VERSIONS[kind], **dataclasses.asdict(self)}
         if self.engine:
             document["engine"] |= document["engine"].pop("plan")
-        (folder / FILE).write_text(json.dumps(document, indent=1) + "\n")
+        (folder / MANIFEST_FILE).write_text(json.dumps(document, indent=1) + "\n")
 
 
 def read_manifest(folder: Path, verify: bool = True) -> Manifest | None:
     """`verify` checks the small files too. None for a Hugging Face folder."""
-    if not os.path.exists(path := folder / FILE):
+    if not os.path.exists(path := folder / MANIFEST_FILE):
         if verify and any(folder.glob("weights*.safetensors")) and not any(folder.glob("model*.safetensors")):
-            raise UserError(f"{folder} has no {FILE}, so it is unfinished or damaged; make it again")
+            raise UserError(f"{folder} has no {MANIFEST_FILE}, so it is unfinished or damaged; make it again")
         return None
     document = Config.read(path)
     kind, version = document.choice("format", list(_VERSIONS)), document.size("version")

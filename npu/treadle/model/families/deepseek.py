@@ -17,7 +17,8 @@ _INNER_EPS = 1e-6  # The two norms inside attention do not take the config's.
 
 def deepseek_v3(config: Config) -> Spec:
     for key, only in (("scoring_func", "sigmoid"), ("topk_method", "noaux_tc")):
-        config.with_defaults(**{key: only}).choice(key, [only])
+        if (stated := config.text(key, only)) != only:
+            config.object_to(f"{key} must be {only}, not {stated!r}")
 
     def make_layer(name: str, index: int) -> Layer:
         is_dense = index < config.size("first_k_dense_replace", 3, least=0)

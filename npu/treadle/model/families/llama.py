@@ -33,13 +33,12 @@ def decoder(
     if (activation := config.text("hidden_act", "silu")) not in ("silu", "swish"):
         raise UserError(f"{config.where}: unknown hidden_act {activation!r}; Treadle has silu")
     if not config.switch("is_causal", True):
-        raise UserError(f"{config.where}: is_causal is false, and Treadle's attention looks only backwards")
+        config.object_to("is_causal is false, and Treadle's attention looks only backwards")
     layers = [make_layer(f"model.layers.{i}", i) for i in range(config.size("num_hidden_layers", most=_MOST_LAYERS))]
-    for index, (stated, mixer) in enumerate(
-        zip(config.items("layer_types", str), (each.mixer for each in layers), strict=False)
-    ):
+    mixers = (each.mixer for each in layers)
+    for index, (stated, mixer) in enumerate(zip(config.items("layer_types", str), mixers, strict=False)):
         if isinstance(mixer, Attention) and stated != (actual := SLIDING if mixer.heads.window else FULL):
-            raise UserError(f"{config.where}: layer_types has {stated} for layer {index}, and the other keys {actual}")
+            config.object_to(f"layer_types has {stated} for layer {index}, and the other keys {actual}")
     embedding = Linear("model.embed_tokens", (config.size("vocab_size"), config.size("hidden_size")))
     head = embedding if config.switch("tie_word_embeddings", False) else Linear("lm_head", embedding.shape)
     return Spec(
