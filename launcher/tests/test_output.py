@@ -74,6 +74,11 @@ def test_a_closed_stdin(box):
     assert result.stdout == "''\n"
 
 
+def test_a_closed_stdout_does_not_fail_the_script(box):
+    result = box.run("--devices=2", box.script("print('unread')"), preexec_fn=lambda: os.close(1))
+    assert (result.returncode, result.stderr) == (0, "")
+
+
 def test_a_closed_pipe_ends_the_job_quietly(box):
     launcher = box.start("--devices=2", box.script("while True: print('y')"))
     launcher.stdout.readline()

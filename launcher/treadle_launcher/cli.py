@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from treadle_common import command
 from treadle_launcher import command_line, consolidate
-from treadle_launcher.job import launch
+from treadle_launcher.job import fill_standard_descriptors, launch
 from treadle_launcher.outcome import PROGRAM
 from treadle_launcher.planner import make_plan
 
@@ -26,6 +26,7 @@ _BAZEL_VARIABLES = (
 
 def main() -> NoReturn:
     """Runs the command with this process's arguments."""
+    fill_standard_descriptors()  # A script may print to a closed stdout, as it may under Python alone.
     command.run(PROGRAM, _run)
 
 

@@ -25,7 +25,7 @@ def launch(plan: LaunchPlan) -> Outcome:
     Raises:
       UserError: if the job cannot start: the port is busy, the log folder cannot be written, the nodes disagree.
     """
-    _fill_standard_descriptors()
+    fill_standard_descriptors()
     for stream in filter(None, (sys.stdout, sys.stderr)):
         stream.flush()
     with contextlib.ExitStack() as resources:
@@ -82,7 +82,7 @@ def _make_log_folder(logs: Logs, resources: contextlib.ExitStack) -> None:
         say(f"the logs are in {logs.folder}")
 
 
-def _fill_standard_descriptors() -> None:
+def fill_standard_descriptors() -> None:
     """Under `<&-` the next pipe would become descriptor 0, and then rank 0's stdin."""
     for descriptor in range(3):
         try:

@@ -7,8 +7,9 @@ import pytest
 
 from treadle_common import __version__
 
+STOPS = {signal.SIGINT: 130, signal.SIGTERM: -signal.SIGTERM, signal.SIGHUP: -signal.SIGHUP}
 PROGRAM = '''
-import os, time
+import os, signal, sys, time
 from dataclasses import dataclass
 from treadle_common import command
 from treadle_common.flags import flag
@@ -24,17 +25,38 @@ def body(argv):
     while action == "loop":
         print("line", flush=True)
         time.sleep(0.01)
+    if action == "read":
+        print(repr(sys.stdin.read()))
+        print("a log line", file=sys.stderr)
+        os.system("cat")
+    elif action not in ("nothing", "--version"):
+        try:
+            exec(action)
+            print("went on")
+        finally:
+            print("cleaned up", flush=True)
 
 command.run("demo", body)
 '''
 
 
-def start(*argv, stdout=subprocess.PIPE, **variables):
+def start(*argv, stdout=subprocess.PIPE, shell="", **variables):
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **variables}
-    pipe = subprocess.PIPE
+    words = ["sh", "-c", f'exec "$@" {shell}', "sh", sys.executable, "-c", PROGRAM, *argv]
     return subprocess.Popen(
-        [sys.executable, "-c", PROGRAM, *argv], stdout=stdout, stderr=pipe, text=True, env=environment
+        words, stdout=stdout, stderr=subprocess.PIPE, text=True, env=environment, preexec_fn=heed_signals
     )
+
+
+def heed_signals():
+    for number in STOPS:
+        signal.signal(number, signal.SIG_DFL)
+
+
+def finish(process):
+    """The lines after the first, stderr and the exit code."""
+    out, err = process.communicate()
+    return out.splitlines()[1:], err, process.returncode
 
 
 def test_help_shows_this_commands_flags():
@@ -82,3 +104,55 @@ def test_a_closed_pipe_ends_quietly():
     with start("--what-to-do=loop") as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == ("", 141)
+
+
+@pytest.mark.parametrize(("number", "code"), STOPS.items())
+@pytest.mark.parametrize(
+    "module",
+    [
+        "def work(): {stop}",
+        "try: {stop}\nexcept BaseException: pass",
+        "try: {stop}\nexcept BaseException: raise ImportError",
+        "class Dropped:\n def __del__(self): {stop}\nwork = Dropped",
+    ],
+    ids=["at work", "swallowed by an import", "disguised by an import", "in a finaliser"],
+)
+def test_a_signal_cleans_up_and_ends_the_command(tmp_path, module, number, code):
+    (tmp_path / "library.py").write_text("import signal\n" + module.format(stop=f"signal.raise_signal({number})"))
+    process = start("--what-to-do", f"sys.path.append('{tmp_path}'); import library; library.work()")
+    assert finish(process) == (["cleaned up"], "", code)
+
+
+def test_a_second_ctrl_c_ends_an_import_that_hangs(tmp_path):
+    (tmp_path / "library.py").write_text("import signal\nwhile True: signal.raise_signal(signal.SIGINT)")
+    assert finish(start("--what-to-do", f"sys.path.append('{tmp_path}'); import library")) == ([], "", 130)
+
+
+def test_a_second_sigterm_lets_the_clean_up_finish():
+    process = start("--what-to-do", "try: signal.raise_signal(15)\nfinally: signal.raise_signal(15); print('whole')")
+    assert finish(process) == (["whole", "cleaned up"], "", -signal.SIGTERM)
+
+
+def test_nohup_is_respected():
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    words = ["nohup", sys.executable, "-c", PROGRAM, "--what-to-do=signal.raise_signal(signal.SIGHUP)"]
+    assert "went on" in subprocess.check_output(words, stdin=subprocess.DEVNULL, text=True, env=environment)
+
+
+@pytest.mark.parametrize(
+    ("shell", "expected"),
+    [
+        ("<&-", (["''"], "a log line\n", 0)),
+        ("<&- 2>&-", (["''"], "", 0)),
+        (">&-", ([], "demo: error: stdout is closed; to discard the output, send it to /dev/null\n", 1)),
+        ("<&- >&- 2>&-", ([], "", 1)),
+    ],
+)
+def test_closed_streams(shell, expected):
+    assert finish(start("--what-to-do=read", shell=shell)) == expected
+
+
+@pytest.mark.parametrize("shell", ["2>&-", "2>/dev/full"])
+def test_a_mistake_that_cannot_be_told_keeps_its_code_and_stays_off_stdout(shell):
+    process = start(shell=shell)
+    assert (process.communicate(), process.returncode) == (("", ""), 2)

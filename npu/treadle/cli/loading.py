@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from treadle.distributed.membership import find_membership
 from treadle.runtime.settings import Settings
-from treadle_common import host
+from treadle_common import host, stopping
 from treadle_common.errors import TreadleError, UserError
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ def load(settings: Settings, grace: float = 0) -> "Runtime":
 
     `grace` is how long rank 0 may go on working after SIGTERM.
     """
+    stopping.terminate_at_once()  # There is no file to remove, and a rank may wait in a collective for any time.
     if (world_size := settings.plan.world_size) > 1:
         if (membership := find_membership()) is None:
             _start(world_size, grace)

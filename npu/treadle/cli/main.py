@@ -22,14 +22,14 @@ _COMMANDS = {
 
 
 def main() -> NoReturn:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("treadle: %(message)s"))
-    logging.getLogger("treadle").addHandler(handler)
-    logging.getLogger("treadle").setLevel(logging.INFO)
     command.run("treadle", _dispatch)
 
 
 def _dispatch(argv: list[str]) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("treadle: %(message)s"))
+    logging.getLogger("treadle").addHandler(handler)
+    logging.getLogger("treadle").setLevel(logging.INFO)
     if len(argv) > 1 and argv[0] == "help":
         argv = [argv[1], "--help"]
     name = argv[0] if argv else None
