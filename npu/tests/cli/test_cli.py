@@ -1,5 +1,6 @@
 import dataclasses
 import inspect
+import io
 import json
 import math
 import os
@@ -12,7 +13,7 @@ import torch
 
 from npu.tests import real_model, tiny
 from treadle import LLM, Sampling, UserError
-from treadle.cli import bench, evaluate, generate
+from treadle.cli import bench, chat, evaluate, generate
 from treadle.config.options import Options
 
 SHORT = Sampling(max_new_tokens=9)
@@ -170,6 +171,65 @@ def test_an_interruption_ends_cleanly(folder, expected):
         process.stdout.read(1)
         process.send_signal(signal.SIGINT) if expected == 130 else process.stdout.close()
         assert (process.stderr.read().count(b"\n"), process.wait()) == (1, expected)
+
+
+# The process signals itself when Python first raises this audit event, with an argument that ends so.
+SIGNALLED = """
+import signal, sys
+from treadle.cli.main import main
+number, event, ending = (sys.argv.pop(1) for _ in range(3))
+signal.signal(int(number), signal.SIG_DFL)
+sent = []
+def hook(name, arguments):
+    if name == event and str(arguments[0]).endswith(ending) and not sent:
+        sent.append(number)
+        signal.raise_signal(int(number))
+sys.addaudithook(hook)
+main()
+"""
+
+
+def test_ctrl_c_while_numpys_extension_imports(folder):
+    flags = ["generate", "--model", folder, "--prompt=a"]
+    assert treadle(int(signal.SIGINT), "import", "numpy.exceptions", *flags, program=("-c", SIGNALLED)) == (130, "", "")
+
+
+def test_sigterm_during_convert_leaves_nothing(folder, tmp_path):
+    flags = ["convert", "--model", folder, "--output-dir", tmp_path / "out"]
+    code, _, err = treadle(int(signal.SIGTERM), "open", ".partial/config.json", *flags, program=("-c", SIGNALLED))
+    assert (code, "Traceback" in err, list(tmp_path.iterdir())) == (-signal.SIGTERM, False, [])
+
+
+def test_the_answers_need_neither_stdin_nor_stderr(folder):
+    words = [sys.executable, "-m", "treadle.cli.main", "generate", f"--model={folder}", "--prompt=a", "--prompt=b"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    out = subprocess.check_output(["sh", "-c", '"$@" --max-new-tokens=9 <&- 2>&-', "sh", *words], env=environment)
+    assert out.decode() == "".join(output.text + "\n" for output in LLM(folder).generate(["a", "b"], SHORT))
+
+
+@pytest.mark.parametrize(
+    ("flags", "content", "message"),
+    [
+        (["--prompt-file"], "one\ntwo".encode("utf-16-le"), " has NUL characters"),
+        (["--prompt-jsonl"], '"one"'.encode("utf-16-be"), " has NUL characters"),
+        (["--prompt-file"], b"one\n\n" + b"word " * 50, ", line 3: the prompt has"),
+        (["--chat", "--prompt-file"], b"one\n\n" + b"word " * 5000, ", line 3: the conversation has"),
+        (["--prompt-jsonl"], b'"one"\n\n{"prompt": ""}', ", line 3: the prompt is empty"),
+        (["--prompt-jsonl"], b'"one"\n"\\ud800"', ", line 2: "),
+    ],
+    ids=["utf-16-le", "utf-16-be", "long", "long chat", "empty", "surrogate"],
+)
+def test_a_bad_prompt_is_named_by_its_file_and_line(folder, tmp_path, flags, content, message):
+    (path := tmp_path / "prompts").write_bytes(content)
+    with pytest.raises(UserError) as refusal:
+        generate.run([f"--model={folder}", "--max-context=64", "--prompt=a", *flags, str(path)])
+    assert str(refusal.value).startswith(f"{path}{message}")
+
+
+def test_chat_names_the_line_that_is_not_utf_8(folder, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"\n" + "hello".encode("utf-16-le"))))
+    with pytest.raises(UserError, match=r"^stdin, line 2: it has NUL characters"):
+        chat.run([f"--model={folder}"])
 
 
 def test_llms_keywords_mirror_the_flags():

@@ -165,7 +165,8 @@ def test_a_mistake_is_named_with_its_line(load, old, new, message):
         ("# Nothing.\n", "is empty"),
         ("- a\n", "is not a recipe"),
         ("a: 1\n---\nb: 2\n", "not valid YAML"),
-        ("a: \x00", "not valid YAML"),
+        ("a: \x00", "has NUL characters"),
+        ("a: \x01", "not valid YAML"),
         pytest.param("- " * 2000, "not valid YAML", id="deep"),
         pytest.param("#" * 300_000, "larger than 256 KiB", id="large"),
         pytest.param(NESTED.encode("utf-16"), "save it as UTF-8", id="utf-16"),
@@ -255,3 +256,31 @@ def test_what_is_only_planned_is_refused_by_name_with_a_cure(values):
     stated = [f"{keys.BY_NAME[name].paths[0]}={value}" for name, value in values.items() if name != "batch_size"]
     cures = re.findall(r"--set (\S+)", str(caught.value))
     load_recipe(None, ["world_size=8", *stated, *cures]).require_runnable()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "parallel_config:\n  <<: {world_size: 4, attn_tp_size: 2}",
+        "base: &a {world_size: 4, Attn-TP-Size: 4}\nparallel_config:\n  attn_tp_size: 2\n  <<: *a",
+        "a: &a {world_size: 4}\nb: &b {world_size: 8, attn_tp_size: 2}\nparallel_config: {<<: [*a, *b]}",
+        "a: &a {world_size: 4, attn_tp_size: 1}\nb: &b {<<: *a, attn_tp_size: 2}\nparallel_config: {<<: *b}",
+        "<<: {parallel_config: &a {<<: *a, world_size: 4, attn_tp_size: 2}}",
+        "<<: {world_size: 4}\nparallel_config: {attn_tp_size: 2}",
+    ],
+)
+def test_merge_keys(load, text):
+    assert load(text).plan == sets(world_size=4, attn_tp_size=2).plan
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a: &a\n  world_size: many\nparallel_config:\n  <<: *a", ":2: parallel_config.world_size must be"),
+        ("parallel_config:\n  <<: base", ":2: not valid YAML: << takes a section"),
+        ("unused: &a {world_size: 4}", ":1: .*unused"),
+    ],
+)
+def test_a_mistake_in_a_merge_is_named_with_its_line(load, text, message):
+    with pytest.raises(UserError, match=message):
+        load(text)

@@ -47,18 +47,20 @@ def run(argv: list[str]) -> None:
     opening = [] if flags.system is None else [{"role": "system", "content": flags.system}]
     runtime.prompts.chat([*opening, {"role": "user", "content": "Hello"}])  # A model that cannot chat says so now.
     turns: Messages = []
-    for line in _lines():
+    for number, line in enumerate(_lines(), 1):
         if line.lower() == "/exit":
             break
         if line.lower() == "/clear":
             turns = []
         elif line:
             try:
+                if "\0" in line:
+                    raise UserError("it has NUL characters, as UTF-16 does; give UTF-8")
                 asked, prompt = _fit(runtime, opening, [*turns, {"role": "user", "content": line}], sampling)
                 turns = [*asked, {"role": "assistant", "content": _answer(runtime, prompt, sampling)}]
             except UserError as error:
                 if not sys.stdin.isatty():
-                    raise
+                    raise UserError(f"stdin, line {number}: {error}") from None
                 _log.error("error: %s", error)
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import json
 import logging
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,7 +18,7 @@ from treadle.runtime import progress
 from treadle.runtime.outputs import Piece
 from treadle.runtime.settings import resolve
 from treadle_common import command
-from treadle_common.errors import UserError
+from treadle_common.errors import UserError, located
 from treadle_common.flags import Given, flag
 from treadle_common.text_files import read_text
 
@@ -48,8 +48,11 @@ def run(argv: list[str]) -> None:
     if sampling.logprobs is not None and not flags.json:
         raise UserError("--logprobs needs --json, which prints them")
     runtime, texts = load_with_input(settings, lambda: _prompts(flags))
-    prompts = [_prompt(runtime, text, is_chat, settings.prompt_cap) for text in texts]
-    requests, watch = [r.as_reply(is_chat) for r in runtime.requests(prompts, sampling)], Stopwatch(runtime.engine)
+    if is_chat:
+        runtime.prompts.chat([{"role": "user", "content": "Hello"}])  # No prompt is to blame if the model cannot chat.
+    prompts = [_token_ids(runtime, where, text, is_chat) for where, text in texts]
+    requests = [request.as_reply(is_chat) for request in runtime.requests(prompts, sampling)]
+    watch = Stopwatch(runtime.engine)
     # On a terminal the answers show the progress, and a bar would draw over them.
     with progress.bar("Generating", len(prompts), "prompt", show=len(prompts) > 1 and not sys.stdout.isatty()) as bar:
         for piece in _in_order(watch.time(runtime.stream(requests)), on_finish=bar.update):
@@ -62,26 +65,29 @@ def run(argv: list[str]) -> None:
             logging.getLogger("treadle").info(line)
 
 
-def _prompts(flags: Flags) -> list[str]:
-    prompts = list(flags.prompt)
-    if "" in prompts:
+def _prompts(flags: Flags) -> list[tuple[str, str]]:
+    """Where each was given, and its text."""
+    prompts = [(f"--prompt number {number}", text) for number, text in enumerate(flags.prompt, 1)]
+    if "" in flags.prompt:
         raise UserError("--prompt is empty; give it some text")
     for path, is_json in ((flags.prompt_file, False), (flags.prompt_jsonl, True)):
         if path is None:
             continue
-        numbered = [(number, line) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
-        lines = [_json_prompt(line, f"{path}, line {number}") if is_json else line for number, line in numbered]
+        numbered = enumerate(read_text(path).split("\n"), 1)
+        lines = [(f"{path}, line {number}", line) for number, line in numbered if line.strip()]
         if not lines:
             raise UserError(f"{path} is empty; put a prompt on each line")
-        prompts += lines
+        prompts += [(where, _json_prompt(line, where) if is_json else line) for where, line in lines]
     if not prompts:
         raise UserError("there is no prompt; give --prompt or --prompt-file")
     return prompts
 
 
-def _prompt(runtime: "Runtime", text: str, is_chat: bool, cap: int | None) -> str | Sequence[int]:
-    prompt = runtime.prompts.chat([{"role": "user", "content": text}], must_fit=not cap) if is_chat else text
-    return runtime.prompts.cut(prompt, cap, keep_end=is_chat)
+def _token_ids(runtime: "Runtime", where: str, text: str, is_chat: bool) -> list[int]:
+    prompts, cap = runtime.prompts, runtime.settings.prompt_cap
+    with located(where):
+        prompt = prompts.chat([{"role": "user", "content": text}], must_fit=not cap) if is_chat else text
+        return prompts.token_ids(prompts.cut(prompt, cap, keep_end=is_chat), "the prompt", room=1)
 
 
 def _json_prompt(line: str, where: str) -> str:

@@ -1,6 +1,5 @@
 """From a file and `--set` strings to a checked `Recipe`."""
 
-import contextlib
 import dataclasses
 import os
 from collections.abc import Iterator, Sequence
@@ -12,9 +11,10 @@ import yaml
 from treadle.config.plan import Plan
 from treadle.config.recipe import keys, rules, yaml_file
 from treadle.config.recipe.recipe import Recipe
-from treadle_common.errors import UserError
+from treadle_common.errors import UserError, located
 
 _UNSTATED = ("", "~", "null", "Null", "NULL", "None")
+_MERGE = "tag:yaml.org,2002:merge"
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def _known_fields(kind: type) -> list[str]:
 
 def _read(path: str | os.PathLike[str]) -> tuple[dict[str, _Entry], bool]:
     """Also says whether the layout is the flat one."""
-    file, root = os.fspath(path), yaml_file.read(path, yaml.compose)
+    file, root = os.fspath(path), yaml_file.read(path, _compose)
     if not isinstance(root, yaml.MappingNode):
         problem = "is empty" if root is None else "is not a recipe"
         raise UserError(f"{file} {problem}; it should hold `key: value` lines, under sections such as parallel_config")
@@ -70,6 +70,35 @@ def _read(path: str | os.PathLike[str]) -> tuple[dict[str, _Entry], bool]:
     return entries, is_flat
 
 
+def _compose(text: str) -> yaml.Node | None:
+    """With merge keys replaced by what they stand for, and without the sections that exist only to be merged."""
+    root: yaml.Node | None = yaml.compose(text)
+    seen: set[yaml.Node] = set()
+    merged: set[yaml.Node] = set()
+
+    def expand(section: yaml.Node | None) -> None:
+        if not isinstance(section, yaml.MappingNode) or section in seen:
+            return
+        seen.add(section)
+        merges = [node for key, node in section.value if key.tag == _MERGE]
+        section.value = [pair for pair in section.value if pair[0].tag != _MERGE]
+        for _, node in section.value:
+            expand(node)
+        for merge in merges:
+            for source in merge.value if isinstance(merge, yaml.SequenceNode) else [merge]:
+                if not isinstance(source, yaml.MappingNode):
+                    raise yaml.MarkedYAMLError(None, None, "<< takes a section or a list of them", source.start_mark)
+                expand(source)
+                merged.add(source)
+                stated = {_name(key) for key, _ in section.value}
+                section.value += [pair for pair in source.value if _name(pair[0]) not in stated]
+
+    expand(root)
+    if isinstance(root, yaml.MappingNode):
+        root.value = [(key, node) for key, node in root.value if node not in merged or _name(key) in keys.SECTIONS]
+    return root
+
+
 def _walk(file: str, section: yaml.MappingNode, prefix: str, is_flat: bool) -> Iterator[_Entry]:
     for key_node, node in section.value:
         line = key_node.start_mark.line + 1
@@ -77,7 +106,7 @@ def _walk(file: str, section: yaml.MappingNode, prefix: str, is_flat: bool) -> I
         if path in keys.SECTIONS and isinstance(node, yaml.MappingNode):
             yield from _walk(file, node, f"{path}.", is_flat)
             continue
-        with _located(f"{file}:{line}"):
+        with located(f"{file}:{line}"):
             entry = _entry(path, node, is_flat)
         if entry.value is not None:
             yield dataclasses.replace(entry, line=line)
@@ -90,7 +119,7 @@ def _override(text: str) -> _Entry:
     value = value.strip()
     if len(value) > 1 and value[0] == value[-1] and value[0] in "\"'":
         value = value[1:-1]
-    with _located("--set"):
+    with located("--set"):
         if _normal(path) in keys.SECTIONS:
             raise UserError(f"{path} is a section; name a key in it, as in parallel_config.world_size=2")
         return _entry(_normal(path), yaml.ScalarNode("", value), is_flat=False)
@@ -125,11 +154,3 @@ def _name(key: yaml.Node) -> str:
 
 def _normal(key: str) -> str:
     return key.strip().lower().replace("-", "_")
-
-
-@contextlib.contextmanager
-def _located(where: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{where}: {error}") from None

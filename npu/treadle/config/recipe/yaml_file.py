@@ -16,7 +16,7 @@ _MOST_BYTES = 256 * 1024
 
 
 def read(path: str | os.PathLike[str], parse: Callable[[str], T]) -> T:
-    """`parse` is `yaml.compose` for nodes, or `yaml.safe_load` for values."""
+    """`parse` makes nodes or values of the text, as `yaml.compose` and `yaml.safe_load` do."""
     file = Path(os.path.expanduser(path))
     if os.path.isfile(file) and file.stat().st_size > _MOST_BYTES:
         raise UserError(f"{file} is not a recipe: it is larger than {_MOST_BYTES // 1024} KiB")
