@@ -1,6 +1,7 @@
 import dataclasses
 import os
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -144,6 +145,19 @@ def test_schedulers(environment, options, place):
 def test_a_scheduler_that_names_no_host():
     with pytest.raises(UserError, match="--main-address"):
         plan_for(MPIRUN)
+
+
+@pytest.mark.parametrize(
+    ("listed", "host", "here"), [("3,1", 0, 3), ("3,1", 1, 1), ("1(x2),2", 1, 1), ("1(x2),2", 2, 2), ("", 1, 2)]
+)
+def test_slurm_tasks_that_are_spread_unevenly_share_out_their_own_hosts_cores(monkeypatch, listed, host, here):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(6)))
+    monkeypatch.setattr(os, "cpu_count", lambda: 6)
+    task = SRUN | {"SLURM_NTASKS": "4", "SLURM_NNODES": "2", "SLURM_STEP_TASKS_PER_NODE": listed}
+    nodes = [schedulers.scheduled(task | {"SLURM_NODEID": f"{host}", "SLURM_LOCALID": f"{n}"}) for n in range(here)]
+    shares = [hardware.share_cpus(1, node, True, Path(os.devnull))[0] for node in nodes]
+    assert sorted(cpu for cores, _ in shares for cpu in cores) == list(range(6))
+    assert {threads for _, threads in shares} == {6 // here}
 
 
 def test_tasks_on_one_host_get_different_gpus(four_gpus):

@@ -26,6 +26,11 @@ def machine(root, files):
         (V2 | {"cpu.max": "6400000 100000"}, 8),
         (V1 | {"cpu,cpuacct/job/cpu.cfs_quota_us": "-1", "cpu,cpuacct/job/cpu.cfs_period_us": "100000"}, 8),
         (V1 | {"cpu,cpuacct/cpu.cfs_quota_us": "200000", "cpu,cpuacct/cpu.cfs_period_us": "100000"}, 2),
+        (
+            {"proc/self/cgroup": "3:cpuset:/\n2:cpuacct,cpu:/job\n"}
+            | {"cpu,cpuacct/job/cpu.cfs_quota_us": "300000", "cpu,cpuacct/job/cpu.cfs_period_us": "100000"},
+            3,
+        ),
     ],
 )
 def test_cpus(tmp_path, monkeypatch, files, cpus):
@@ -39,6 +44,10 @@ def test_cpus(tmp_path, monkeypatch, files, cpus):
         (V2 | {"pod/memory.max": "max"}, 8192),
         (V2 | {"pod/memory.max": "5000", "pod/memory.stat": "anon 1000\nfile 3000"}, 4000),
         (V1 | {"memory/job/memory.limit_in_bytes": "3000", "memory/job/memory.stat": "total_rss 500"}, 2500),
+        (V2 | {"pod/memory.max": "5000", "pod/memory.high": "max"}, 5000),
+        (V2 | {"pod/memory.max": "max", "pod/memory.high": "3000", "pod/memory.stat": "anon 1000"}, 2000),
+        (V2 | {"pod/memory.max": "5000", "pod/memory.stat": "anon 1000\nfile 3000\nshmem 2500"}, 1500),
+        (V1 | {"memory/memory.limit_in_bytes": "3000", "memory/memory.stat": "shmem 9\ntotal_shmem 700"}, 2300),
     ],
 )
 def test_memory(tmp_path, files, available):

@@ -20,10 +20,13 @@ def available_memory(root: Path = Path("/")) -> int:
     """The bytes that can be allocated without swapping or passing a cgroup limit."""
     available = _field(root / "proc/meminfo", "MemAvailable:") * 1024
     for group in _cgroups("memory", root):
-        for limit_file, held in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")):
+        # Shared memory counts as page cache, but cannot be dropped. Over memory.high a group is all but stopped.
+        is_v1 = (group / "memory.limit_in_bytes").exists()
+        held = ("total_rss", "total_shmem") if is_v1 else ("anon", "shmem")
+        for limit_file in ("memory.max", "memory.high", "memory.limit_in_bytes"):
             limit = _words(group / limit_file)
             if limit and limit[0] != "max":
-                available = min(available, int(limit[0]) - _field(group / "memory.stat", held))
+                available = min(available, int(limit[0]) - sum(_field(group / "memory.stat", name) for name in held))
     return max(available, 0)
 
 
@@ -33,9 +36,10 @@ def _cgroups(controller: str, root: Path) -> Iterator[Path]:
         _, _, membership = line.partition(":")
         controllers, _, name = membership.partition(":")
         if name and (not controllers or controller in controllers.split(",")):
-            group = Path(name.lstrip("/"))
-            for folder in (group, *group.parents):
-                yield root / "sys/fs/cgroup" / controllers / folder
+            group, top = Path(name.lstrip("/")), root / "sys/fs/cgroup"
+            # A v1 mount is named for its controllers, in any order.
+            mounts = [each for each in top.glob("*") if controller in each.name.split(",")] if controllers else [top]
+            yield from (mount / folder for mount in mounts for folder in (group, *group.parents))
 
 
 def _words(path: Path) -> list[str]:

@@ -87,9 +87,18 @@ def _slurm(environment: Mapping[str, str]) -> Node | None:
         address=first_host(host_list) if host_list else None,
         # The steps of one job may run side by side; the stride keeps them clear of the next jobs' ports.
         port=_job_port(_number(environment, "SLURM_JOB_ID", default=0) + 997 * step),
-        on_host=-(-count // max(hosts, 1)),
+        on_host=_tasks_here(environment) or -(-count // max(hosts, 1)),
         slot=_number(environment, "SLURM_LOCALID", default=0),
     )
+
+
+def _tasks_here(environment: Mapping[str, str]) -> int | None:
+    """SLURM lists each host's tasks, and writes `2(x3),1` for 2, 2, 2 and 1."""
+    host = _number(environment, "SLURM_NODEID", default=0)
+    for tasks, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", environment.get("SLURM_STEP_TASKS_PER_NODE", "")):
+        if (host := host - int(repeats or 1)) < 0:
+            return int(tasks)
+    return None
 
 
 def first_host(host_list: str) -> str:

@@ -5,6 +5,7 @@ pytest_test(
     timeout = "long",
     srcs = [
         "test_cli.py",
+        "test_devices.py",
         "test_plan.py",
     ],
     # For its stand-in hub.

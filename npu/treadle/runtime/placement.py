@@ -2,7 +2,9 @@
 
 import gc
 import logging
-from collections.abc import Mapping, Sequence
+import os
+import socket
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -74,6 +76,17 @@ def place(models: Sequence[tuple[Spec, Precision]], settings: Settings, where: R
     return Placement(device, threads, precision, limits, weight_bytes, precision.active_bytes(spec), block_bytes)
 
 
+def check_own_device(device: torch.device, where: RankInfo, all_gather: Callable[[str], list[str]]) -> None:
+    """A rank that sees too few devices to take that of its local rank must not have taken another rank's."""
+    if device.type == "cuda":
+        name = str(torch.cuda.get_device_properties(device).uuid)  # In a cgroup of its own, each GPU is number 0.
+    else:
+        name = f"{socket.gethostname()} {os.getenv('ASCEND_RT_VISIBLE_DEVICES')} {device}"
+    if all_gather(name).count(name) > 1 and device.index not in (None, where.local_rank):
+        kind = "a GPU" if device.type == "cuda" else "an NPU"
+        raise UserError(f"{where.on_host} ranks need {kind} each, and two of them share {device}; show them more")
+
+
 def report(placement: Placement, spec: Spec, settings: Settings, backend: AnyBackend, remarks: Sequence[str]) -> None:
     """Logs what runs. Whatever the user did not ask for and would not expect is a warning, which shows by default."""
     if placement.threads < (settings.threads or 0):
@@ -113,10 +126,8 @@ def _device(settings: Settings, where: RankInfo) -> tuple[torch.device, int]:
         return device, free_memory(device)
     if not torch.cuda.is_available():
         raise UserError("--device cuda needs an NVIDIA GPU and a CUDA build of torch, and torch sees no GPU")
-    if where.on_host > torch.cuda.device_count():
-        raise UserError(f"{where.on_host} ranks need a GPU each, and torch sees {torch.cuda.device_count()}")
     if settings.plan.world_size > 1:
-        torch.cuda.set_device(where.local_rank)
+        torch.cuda.set_device(where.local_rank % torch.cuda.device_count())  # It may be shown only its own.
     # A model that was dropped still counts as used while a cycle or torch's allocator holds it.
     gc.collect()
     torch.cuda.empty_cache()

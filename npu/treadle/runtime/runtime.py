@@ -28,7 +28,7 @@ from treadle.runtime.executor import Executor
 from treadle.runtime.loop import Loop
 from treadle.runtime.memory import Precision
 from treadle.runtime.outputs import Piece
-from treadle.runtime.placement import Placement, RankInfo, place, report
+from treadle.runtime.placement import Placement, RankInfo, check_own_device, place, report
 from treadle.runtime.prompts import Prompt, Prompts
 from treadle.runtime.requests import Decoding, Generation, Scoring
 from treadle.runtime.settings import Settings
@@ -48,6 +48,8 @@ class Runtime:
         with together():
             placement, groups = self._open(where), {}
         if ranks:
+            with together():
+                check_own_device(placement.device, where, ranks.all_gather)
             placement, micro_batches = _agree(placement, ranks), MicroBatches(placement.device)
             groups = ranks.groups(plan, placement.device, micro_batches.pause)
         self.placement, limits = placement, placement.limits

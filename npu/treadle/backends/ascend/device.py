@@ -24,14 +24,15 @@ def torch_npu() -> Any:
 
 
 def open_device(local_rank: int) -> torch.device:
-    """Makes this rank's NPU the current one."""
+    """Makes this rank's NPU the current one. It may be shown only its own."""
     npu = torch_npu().npu
-    if (count := npu.device_count()) <= local_rank:
-        found = f"local rank {local_rank} needs an NPU of its own, and torch_npu sees only {count}"
-        problem = found if count else "--device npu needs an Ascend NPU, and torch_npu sees none"
-        raise UserError(f"{problem}; check `npu-smi info` and ASCEND_RT_VISIBLE_DEVICES")
-    npu.set_device(local_rank)
-    return torch.device("npu", local_rank)
+    if not (count := npu.device_count()):
+        raise UserError(
+            "--device npu needs an Ascend NPU, and torch_npu sees none; "
+            "check `npu-smi info` and ASCEND_RT_VISIBLE_DEVICES"
+        )
+    npu.set_device(local_rank % count)
+    return torch.device("npu", local_rank % count)
 
 
 def free_memory(device: torch.device) -> int:
