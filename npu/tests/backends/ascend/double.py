@@ -235,6 +235,8 @@ def _call(name, schema, kernel, meta, *args, **kwargs):
     if name in (ATTENTION, "ge_attention"):
         assert (name == "ge_attention") == (double.running == "ge_graph"), "a GE graph, alone, takes tensor lengths"
         double.layouts.add((values["input_layout"], values["block_table"] is not None))
+    if name == "npu_rotary_mul" and double.running == "ge_graph":
+        assert values["self"].shape[-1] % 64 == 0, "GE's RotaryMul"
     if name == "npu_prefetch" and double.running:
         assert values["dependency"] is not None
     if name == "npu_format_cast":

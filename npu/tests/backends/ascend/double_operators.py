@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional
 
 HALF = (torch.float16, torch.bfloat16)
+MOST_PACKED_TOKENS = 1_000_000
 _DTYPES = {None: torch.int8, 5: torch.float16, 15: torch.bfloat16}
 
 
@@ -51,7 +52,14 @@ def npu_prefetch(self, dependency, max_size, offset):
 def npu_format_cast(self, acl_format):
     assert acl_format == 29
     assert self.is_contiguous()
-    return self.clone()
+    assert 1 not in self.shape[-2:], "no product takes a vector in NZ"
+    tiled = self.clone()
+    tiled.untyped_storage().is_nz = True
+    return tiled
+
+
+def is_nz(tensor):
+    return hasattr(tensor.untyped_storage(), "is_nz")
 
 
 def npu_dynamic_quant(input):
@@ -66,6 +74,7 @@ def npu_weight_quant_batchmatmul(x, weight, antiquant_scale):
     assert (x.dim(), weight.dtype) == (2, torch.int8)
     assert (antiquant_scale.dtype, antiquant_scale.shape) == (x.dtype, weight.shape[1:])
     assert max(weight.shape) <= 65535
+    assert not is_nz(weight)
     return (x.float() @ (weight * antiquant_scale.float())).to(x.dtype)
 
 
@@ -94,6 +103,8 @@ def npu_grouped_matmul(
     assert split_item in (2, 3)
     assert group_list_type < len(group_list) == len(weight) <= 1024
     assert max(weight.shape[1:]) < 65536
+    if is_nz(weight):
+        assert weight.shape[1] % 16 == weight.shape[2] % (32 if weight.dtype == torch.int8 else 16) == 0, "NZ tiles"
     counts = group_list if group_list_type == 1 else group_list.diff(prepend=group_list.new_zeros(1))
     dtype, rows, matrices = x.dtype, x.float(), weight.float()
     if scale:
@@ -179,6 +190,7 @@ def npu_fused_infer_attention_score_v2(
         assert tensor is None or (tensor.is_contiguous() and tensor.dtype == query.dtype and tensor.dtype in HALF)
     assert (dim % 16, num_query_heads % kv_heads, query.shape[-2]) == (0, 0, num_query_heads)
     assert dim <= 512
+    assert num_query_heads <= 256
     assert (input_layout, query.dim()) in (("TND", 3), ("BSND", 4))
     is_latent = query_rope is not None
     if is_latent:
@@ -188,7 +200,9 @@ def npu_fused_infer_attention_score_v2(
         query, key = torch.cat([query, query_rope], -1), torch.cat([key, key_rope], -1)
     else:
         assert num_query_heads <= 64 * kv_heads
-        assert input_layout != "TND" or (query.dtype == torch.bfloat16 and dim in (128, 192))
+        assert num_query_heads * dim < 65535
+        assert input_layout != "TND" or (query.dtype, dim) == (torch.bfloat16, 128), "TND heads"
+        assert input_layout != "TND" or len(key) <= MOST_PACKED_TOKENS
     queries = query.tensor_split(actual_seq_qlen[:-1]) if input_layout == "TND" else query.unbind()
     longest = max(map(len, queries))
     assert len(queries) <= 4096
@@ -231,6 +245,9 @@ def _check_paging(cache, table, block_size, lengths, longest, is_latent):
         assert longest <= 16
     else:
         assert block_size % (16 if longest == 1 else 128) == 0
+    assert cache.shape[2] <= 65535
+    assert cache.numel() < 2**31
+    assert max(lengths) <= 262144
     blocks = [-(-int(length) // block_size) for length in lengths]
     assert max(blocks) <= table.shape[1]
     assert sum(blocks) <= len(cache)

@@ -1,5 +1,7 @@
 """The graph modes and the recipe's switches, on the test double."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -30,6 +32,7 @@ def assert_like_eager(logits, folder):
     [
         ("latent", "ge_graph", OVERLAP | {"enable_superkernel": True}),
         ("latent", "npugraph_ex", {"enable_prefetch": True}),
+        ("moe", "ge_graph", {}),
         pytest.param("windowed", "npugraph_ex", {"int8": True}, marks=pytest.mark.slow),
         pytest.param("moe", "ge_graph", {"mm_quant_mode": "A8W8", "gmm_quant_mode": "A8W8"}, marks=pytest.mark.slow),
     ],
@@ -110,6 +113,33 @@ def test_decode_that_cannot_be_compiled_stays_eager_and_says_so_once(tracing_dou
     (message,) = (record.getMessage() for record in caplog.records if record.name == "treadle")
     assert message.startswith("decode stays eager, as ge_graph could not compile it: ")
     assert not tracing_double.replays
+
+
+def fail_after_replay(double, number):
+    """As a capture does after its warm-up, when the step has already written the cache."""
+    compiled = double.compiled
+
+    def run(graph, *arguments):
+        logits = graph(*arguments)
+        if double.replays == number:
+            raise RuntimeError("E19999: inner error\nand more")
+        return logits
+
+    double.compiled = lambda *arguments: functools.partial(run, compiled(*arguments))
+
+
+@pytest.mark.parametrize("exe_mode", ["ge_graph", "npugraph_ex"])
+def test_a_graph_that_fails_in_its_first_call_leaves_decode_eager(double, latent, caplog, exe_mode):
+    fail_after_replay(double, 1)
+    assert_like_eager(models.play(models.on_ascend(latent, exe_mode=exe_mode)), latent)
+    assert caplog.messages == [f"decode stays eager, as {exe_mode} could not compile it: E19999: inner error"]
+    assert double.replays == 1
+
+
+def test_a_failure_of_a_graph_that_has_run_is_not_hidden(double, latent):
+    fail_after_replay(double, 2)
+    with pytest.raises(RuntimeError, match="E19999"):
+        models.play(models.on_ascend(latent, exe_mode="replay"))
 
 
 def test_switches_that_can_do_nothing_are_named(double, latent, caplog):

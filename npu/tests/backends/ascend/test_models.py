@@ -5,9 +5,10 @@ import pytest
 import torch
 
 from npu.tests import tiny
-from npu.tests.backends.ascend import models
+from npu.tests.backends.ascend import double_operators, models
 from npu.tests.backends.ascend.double import ATTENTION
 from treadle import LLM, Sampling
+from treadle.backends.ascend import operator_limits
 
 ATTENDING = {"npu_rms_norm", "npu_rotary_mul", "npu_scatter_nd_update_", ATTENTION, "npu_swiglu"}
 MIXING = {"npu_moe_init_routing_v2", "npu_grouped_matmul", "npu_moe_finalize_routing"}
@@ -38,6 +39,26 @@ def test_the_fused_operators_give_the_reference_logits(double, tmp_path, caplog,
 def test_prompts_share_one_call_in_bfloat16_with_heads_of_128(double, tmp_path, model):
     assert errors(models.write(tmp_path, model, torch.bfloat16), dtype=torch.bfloat16).max() < 0.04
     assert double.layouts == {("TND", False), ("BSND", False), ("BSND", True)}
+
+
+def test_prompts_have_a_call_each_with_heads_of_192(double, tmp_path):
+    assert errors(models.write(tmp_path, "dense", torch.bfloat16, head_dim=192), dtype=torch.bfloat16).max() < 0.04
+    assert double.layouts == {("BSND", False), ("BSND", True)}
+
+
+def test_prompts_share_no_call_past_its_limit_of_tokens(double, tmp_path, monkeypatch):
+    monkeypatch.setattr(operator_limits, "_MOST_PACKED_TOKENS", 50)  # The first step has 55.
+    monkeypatch.setattr(double_operators, "MOST_PACKED_TOKENS", 50)
+    assert errors(models.write(tmp_path, "dense", torch.bfloat16), dtype=torch.bfloat16).max() < 0.04
+
+
+@pytest.mark.parametrize(("head_dim", "is_fused"), [(64, True), (80, False)])
+def test_rope_in_a_ge_graph_is_fused_only_for_multiples_of_64(double, tmp_path, head_dim, is_fused):
+    folder = models.write(tmp_path, "dense", head_dim=head_dim)
+    logits = models.play(models.on_ascend(folder, exe_mode="ge_graph"))
+    assert double.replays == models.REPLAYS
+    assert (double.calls["npu_rotary_mul"] * 2 == double.calls["npu_scatter_nd_update_"]) == is_fused
+    np.testing.assert_array_equal(logits, models.play(models.on_ascend(folder, exe_mode="npugraph_ex")))
 
 
 @pytest.mark.parametrize(

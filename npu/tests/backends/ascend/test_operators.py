@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from npu.tests.backends.ascend import double as double_module
-from npu.tests.backends.ascend import models, wheel
+from npu.tests.backends.ascend import double_operators, models, wheel
 from treadle.backends.ascend import backend as backend_module
-from treadle.backends.ascend import device, operator_limits
+from treadle.backends.ascend import device, matrices, operator_limits
 from treadle.backends.ascend.backend import AscendBackend
 from treadle.backends.interface import Setup
 from treadle.backends.operands import Choices, Heads, LatentHeads, Layout, Norm, Projection, Routing
@@ -82,6 +82,43 @@ def test_experts(double, count, chosen, bias, is_fused):
 
 
 @pytest.mark.parametrize(
+    ("count", "inputs", "outputs", "mode", "is_tiled"),
+    [
+        (2, 16, 48, {}, True),
+        (2, 24, 48, {}, False),
+        (2, 16, 40, {}, False),
+        (2, 16, 48, {"gmm_quant_mode": "A8W8"}, False),
+        (2, 16, 64, {"gmm_quant_mode": "A8W8"}, True),
+        (1, 24, 40, {}, True),
+        (1, 16, 1, {}, False),
+    ],
+)
+def test_only_matrices_that_fit_the_tiles_are_held_in_nz(double, count, inputs, outputs, mode, is_tiled):
+    backend, layout = ascend(enable_weight_nz=True, **mode), Layout(inputs=inputs, outputs=(outputs,), count=count)
+    weights, x = stack(layout), torch.randn(count, inputs).half()
+    matrix = backend.matrix(layout, weights)
+    y = matrices.multiply_groups(x, matrix, torch.tensor([1, 1])) if count > 1 else backend.linear(x, matrix)
+    assert_near(y, torch.stack([each.weight @ row.float() for (each,), row in zip(weights, x, strict=True)]))
+    assert double_operators.is_nz(matrix.tensors["weight"]) == is_tiled
+
+
+@pytest.mark.parametrize(
+    ("limit", "answer", "shape", "settings", "refusal"),
+    [
+        ("operator_limits.takes_rope", True, {}, {"exe_mode": "ge_graph"}, "RotaryMul"),
+        ("matrices.takes_nz", True, {"moe_intermediate_size": 20}, {"enable_weight_nz": True}, "NZ tiles"),
+        ("attention.sequences_per_call", 2, {"head_dim": 192}, {"dtype": torch.bfloat16}, "TND heads"),
+    ],
+)
+def test_the_double_sees_a_limit_that_is_ignored(
+    double, tmp_path, monkeypatch, limit, answer, shape, settings, refusal
+):
+    monkeypatch.setattr(f"treadle.backends.ascend.{limit}", lambda *_: answer)
+    with pytest.raises(AssertionError, match=refusal):
+        models.play(models.on_ascend(models.write(tmp_path, "moe", **shape), **settings))
+
+
+@pytest.mark.parametrize(
     ("experts", "settings", "has_bias", "is_fused"),
     [
         (8, {"normalize": False, "scale": 2.0}, False, True),
@@ -143,8 +180,8 @@ def test_a_rank_opens_its_own_device(double):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "device", lambda *name: name)  # Only torch_npu teaches torch this type.
         assert (device.open_device(1), double.device) == (("npu", 1), 1)
-    with pytest.raises(UserError, match=r"^local rank 2 .* only 2; .*ASCEND_RT_VISIBLE_DEVICES$"):
-        device.open_device(2)
+        double.devices = 1  # As when a scheduler shows each rank its own.
+        assert (device.open_device(1), double.device) == (("npu", 0), 0)
     double.devices = 0
     with pytest.raises(UserError, match="sees none"):
         device.open_device(0)

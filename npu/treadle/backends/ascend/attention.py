@@ -9,7 +9,7 @@ from torch import Tensor
 
 from treadle.backends.ascend.batch import Decode, Mixed, Requests, calls, lengths_at, places_of
 from treadle.backends.ascend.device import torch_npu
-from treadle.backends.ascend.operator_limits import MASK_SIZE, MOST_REQUESTS, packs_sequences
+from treadle.backends.ascend.operator_limits import MASK_SIZE, sequences_per_call
 from treadle.backends.ascend.scopes import torchair
 from treadle.backends.operands import Angles, Cache, Heads, LatentHeads, Norm
 from treadle.backends.reference import TensorBatch
@@ -27,17 +27,25 @@ class NpuAngles(Angles[Tensor]):
     """Both `[1, tokens, 1, rotary_dim]`."""
     magnitude: float
     """Kept apart, because the operator takes values from -1 to 1."""
+    is_fused: bool
 
     @classmethod
-    def of(cls, positions: Tensor, frequencies: Tensor, magnitude: float, dtype: torch.dtype) -> "NpuAngles":
+    def of(
+        cls, positions: Tensor, frequencies: Tensor, magnitude: float, dtype: torch.dtype, is_fused: bool
+    ) -> "NpuAngles":
         angles = positions[:, None] * frequencies
         cos, sin = angles.cos(), angles.sin()
         wide = [torch.cat([half, half], -1).to(dtype)[None, :, None] for half in (cos, sin)]
-        return cls(torch.cat([cos, sin], -1) * magnitude, wide[0], wide[1], magnitude)
+        return cls(torch.cat([cos, sin], -1) * magnitude, wide[0], wide[1], magnitude, is_fused)
 
     def turn(self, heads: Tensor) -> Tensor:
         dim = self.cos.shape[-1]
-        turned: Tensor = torch_npu().npu_rotary_mul(heads[None, ..., :dim].contiguous(), self.cos, self.sin)[0]
+        part = heads[None, ..., :dim]
+        if self.is_fused:
+            turned: Tensor = torch_npu().npu_rotary_mul(part.contiguous(), self.cos, self.sin)[0]
+        else:
+            first, second = part.float().chunk(2, -1)
+            turned = (part.float() * self.cos + torch.cat([-second, first], -1) * self.sin)[0].to(heads.dtype)
         turned = turned if self.magnitude == 1 else turned * self.magnitude
         return turned if dim == heads.shape[-1] else torch.cat([turned, heads[..., dim:]], -1)
 
@@ -98,7 +106,7 @@ def attend(batch: TensorBatch, queries: Tensor, cache: Pages, mask: Tensor, limi
         attended[rows] = _read(queries[rows], batch.positions[rows], requests, cache, mask)
     if isinstance(heads, Heads):
         prompts = batch.once("prompts", group, lambda: [each for each in batch.contexts(cache) if _count(each[0]) > 1])
-        together = MOST_REQUESTS if packs_sequences(heads, queries.dtype) else 1
+        together = sequences_per_call(heads, queries.dtype, max((len(slots) for _, slots in prompts), default=1))
         for first in range(0, len(prompts), together):
             _read_copies(queries, prompts[first : first + together], cache, mask, attended)
     return attended.flatten(1)

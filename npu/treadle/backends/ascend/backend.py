@@ -186,7 +186,8 @@ class AscendBackend(ReferenceBackend):
         return total
 
     def rope_angles(self, batch: TensorBatch, frequencies: Tensor, magnitude: float) -> Angles[Tensor]:
-        return NpuAngles.of(batch.positions, frequencies, magnitude, self.dtype)
+        is_fused = operator_limits.takes_rope(2 * len(frequencies), self._scopes.in_ge_graph)
+        return NpuAngles.of(batch.positions, frequencies, magnitude, self.dtype, is_fused)
 
     def write_cache(
         self,

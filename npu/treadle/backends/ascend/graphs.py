@@ -35,6 +35,7 @@ class DecodeGraphs:
     def __init__(self, forward: Forward, scopes: Scopes, switches: Switches, windows: Sequence[int]) -> None:
         self._forward, self._scopes, self._switches, self._windows = forward, scopes, switches, windows
         self._graphs: dict[int, Callable[..., Tensor]] = {}
+        self._proven: set[int] = set()
         self._has_failed = False
 
     @staticmethod
@@ -57,12 +58,18 @@ class DecodeGraphs:
             lengths = [lengths_at(batch.positions, window) for window in self._windows]
         tables = [each.table for each in batch.requests]
         try:
-            return self._graphs[rows](batch.token_ids, batch.positions, batch.places, tables, lengths)
-        except TorchDynamoException as error:  # Nothing of the step has run yet, so the ranks are still in step.
+            logits = self._graphs[rows](batch.token_ids, batch.positions, batch.places, tables, lengths)
+        except RuntimeError as error:
+            # GE compiles, and npugraph_ex captures, in a graph's first call, when Dynamo is done. A warm-up may have
+            # written the cache by then, and the eager step writes the same slots again.
+            if rows in self._proven and not isinstance(error, TorchDynamoException):
+                raise
             cause = str(error).strip().partition("\n")[0]
             _log.warning("decode stays eager, as %s could not compile it: %s", self._scopes.mode, cause)
             self._has_failed = True
             return self._forward(batch)
+        self._proven.add(rows)
+        return logits
 
     def _compile(self, fingerprint: str) -> Callable[..., Tensor]:
         switches = self._switches

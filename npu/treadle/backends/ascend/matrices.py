@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from treadle.backends.ascend.device import resident, torch_npu
-from treadle.backends.ascend.operator_limits import HALF_TYPES, MOST_WIDTH
+from treadle.backends.ascend.operator_limits import HALF_TYPES, MOST_WIDTH, takes_nz
 from treadle.backends.operands import Layout, Matrix, Projection
 
 _NZ = 29
@@ -53,7 +53,7 @@ def pack(layout: Layout, stack: Iterable[Sequence[Projection]], form: Form, devi
         tensors["offsets"] = torch.zeros_like(tensors["scales"])
     # W8A16 takes NZ only in a graph, and prefill is eager. A matrix that is cut in parts needs plain strides.
     is_whole = not form.int8_weights or (form.int8_inputs and outputs <= MOST_WIDTH)
-    if form.nz and form.dtype in HALF_TYPES and is_whole:
+    if form.nz and form.dtype in HALF_TYPES and is_whole and takes_nz(layout, form.int8_weights):
         tensors["weight"] = torch_npu().npu_format_cast(tensors["weight"].contiguous(), _NZ)
     return NpuMatrix(layout, {name: resident(tensor) for name, tensor in tensors.items()}, form)
 

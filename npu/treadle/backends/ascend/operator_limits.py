@@ -1,4 +1,4 @@
-"""What torch_npu documents its fused operators to take on A2 and A3. It does not check most of this itself."""
+"""What the fused operators take on A2 and A3, by the sources that docs/ascend.md names. torch_npu checks little."""
 
 import torch
 
@@ -15,10 +15,11 @@ MOST_LATENT_QUERIES = 16
 MASK_SIZE = 2048
 """The causal mask's side, whatever the real lengths."""
 _MOST_CONTEXT = 262144
+_MOST_PACKED_TOKENS = 1_000_000
 
 
 def attention_obstacle(heads: Heads | LatentHeads, dtype: torch.dtype, limits: Limits) -> str | None:
-    """Why fused attention cannot serve these heads, if it cannot. What it serves, fused RoPE serves too."""
+    """Why fused attention cannot serve these heads, if it cannot."""
     if isinstance(heads, Heads):
         width = heads.kv * heads.dim
         obstacles = {
@@ -41,9 +42,22 @@ def attention_obstacle(heads: Heads | LatentHeads, dtype: torch.dtype, limits: L
     return next((reason for reason, applies in obstacles.items() if applies), None)
 
 
-def packs_sequences(heads: Heads, dtype: torch.dtype) -> bool:
-    """Whether the TND layout may be used, in which one call takes sequences of any lengths."""
-    return dtype == torch.bfloat16 and heads.dim in (128, 192)
+def sequences_per_call(heads: Heads, dtype: torch.dtype, longest: int) -> int:
+    """Several need the TND layout. It takes keys of 192 too, but only with values of 128."""
+    return min(MOST_REQUESTS, _MOST_PACKED_TOKENS // longest) if (dtype, heads.dim) == (torch.bfloat16, 128) else 1
+
+
+def takes_rope(rotary_dim: int, in_ge_graph: bool) -> bool:
+    """A GE graph holds an older operator than the one that eager code calls."""
+    return not in_ge_graph or rotary_dim % 64 == 0
+
+
+def takes_nz(layout: Layout, int8: bool) -> bool:
+    """Experts must fill whole tiles, and no matrix may be a vector."""
+    inputs, outputs = layout.inputs, sum(layout.outputs)
+    if layout.count > 1:
+        return inputs % 16 == 0 and outputs % (32 if int8 else 16) == 0
+    return min(inputs, outputs) > 1
 
 
 def matrix_obstacle(layout: Layout, dtype: torch.dtype, quantised: bool, has_bias: bool) -> str | None:
