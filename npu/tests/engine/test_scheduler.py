@@ -247,6 +247,36 @@ def test_a_stream_of_short_calls_starves_no_long_one():
     assert all(request.done and request.is_right() for request in longs)
 
 
+def test_a_long_prompt_that_waits_for_blocks_neither_slows_nor_blocks_the_others():
+    def steps_for(*others):
+        engine, _ = start(*(many := [Continuation([1], 100) for _ in range(24)]), context=1024, sequences=32)
+        for request in others:
+            for _ in range(5):
+                engine.step()
+            engine.add([request])
+        for _ in range(2):
+            engine.step()
+        assert [bool(request.answer) for request in others] == [False, True][: len(others)]
+        while not all(request.done for request in (*many, *others)):
+            engine.step()
+        return engine.steps
+
+    # The prompt takes 16 steps and the whole cache, which first has to empty.
+    assert steps_for(Continuation([2] * 1000, 1), Continuation([3], 1)) <= steps_for() + 16 + 2 * 100
+
+
+def test_short_calls_pass_a_prompt_that_waits_for_blocks_only_while_an_older_one_runs():
+    engine, _ = start(Continuation([1] * 500, 60), context=1024)
+    engine.add([blocked := Continuation([2] * 1020, 1)])
+    shorts = []
+    for step in range(120):
+        shorts.append(Continuation([step], 3))
+        engine.add(shorts[-1:])
+        engine.step()
+        assert not 10 < step < 60 or shorts[-1].answer
+    assert blocked.done
+
+
 def test_calls_that_come_together_compute_their_common_start_once():
     engine, model = start(pages=999, context=1024)
     for seed in range(4):

@@ -103,6 +103,12 @@ def test_a_bad_chat_names_its_field(server, fields, param):
     assert caught.value.param == param
 
 
+def test_tokenize_counts_past_the_context_but_not_without_end(server):
+    assert server.ask("/tokenize", {"prompt": "a" * 9000})[1]["count"] == 9000
+    for body in ({"prompt": "a" * 3_000_000}, {"messages": [{"role": "user", "content": "a" * 3_000_000}]}):
+        assert server.ask("/tokenize", body)[1]["error"]["code"] == "context_length_exceeded"
+
+
 def peak_bytes(server):
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1])
 

@@ -77,10 +77,15 @@ def test_more_connections_than_open_files(folder, hard, warnings):
     body = {"prompt": "a", "n": 40, "max_tokens": 300, "ignore_eos": True, "stream": True}
     with serving(folder, program=limited_to(256, hard)) as server, contextlib.ExitStack() as stack:
         stream = stack.enter_context(contextlib.closing(server.send(COMPLETIONS, body))).getresponse()
+        sending = stack.enter_context(connected(server))
+        sending.sendall(HEAD % 14 + b'{"prompt"')
+        server.metrics()
         server.process.send_signal(signal.SIGSTOP)  # So that they all come at once.
         idle = [stack.enter_context(connected(server)) for _ in range(400)]
         server.process.send_signal(signal.SIGCONT)
         assert server.ask("/health")[0] == 200
+        sending.sendall(b':"a"}')
+        assert sending.recv(12) == b"HTTP/1.1 200"
         assert list(events(stream))[-1] == "[DONE]"
         for client in idle[-1:] if warnings else idle:
             client.sendall(b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n")

@@ -1,6 +1,7 @@
 """The loop's body: schedule, pack, run, hand out, draft."""
 
 import collections
+import itertools
 from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
 
@@ -42,6 +43,7 @@ class Engine:
         self._run_step, self._drafter = run_step, drafter
         self._limits, self._message_ends = limits, message_ends
         self._schedulers = self._new_schedulers(replicas)
+        self._calls = itertools.count()
         self._live: dict[Request, None] = {}  # Oldest first.
         self._arrived, self._cancelled = collections.deque[Request](), collections.deque[Request]()
         # Left set by a step that Ctrl-C cut short.
@@ -49,7 +51,7 @@ class Engine:
         self._receiving: Request | None = None
 
     def add(self, requests: Sequence[Request]) -> None:
-        call = object()
+        call = next(self._calls)
         for request in requests:
             request.call = call
         self._arrived.extend(requests)

@@ -22,8 +22,8 @@ class Request(abc.ABC):
         """How many it found there when it first ran."""
         self.drafts: list[int] = []
         """Guesses at the tokens that follow `token_ids`, for the next step to check."""
-        self.call: object = None
-        """The same for requests that were added together. It is calls that share the engine fairly."""
+        self.call = 0
+        """The same for requests that were added together, and higher for later ones. Calls share the engine fairly."""
         self.replica = 0
         self.is_cancelled = False
         self.error: TreadleError | None = None

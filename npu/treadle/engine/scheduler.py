@@ -19,7 +19,7 @@ class Scheduler:
         self.running: list[Request] = []  # Oldest first.
         self.waiting: dict[Request, int | None] = {}
         """Each with how many of its tokens the cache lacked, once that has been asked."""
-        self._queues = collections.OrderedDict[object, collections.OrderedDict[Request, None]]()  # By call.
+        self._queues = collections.OrderedDict[int, collections.OrderedDict[Request, None]]()  # By call.
 
     def add(self, request: Request) -> None:
         self.waiting[request] = self._queues.setdefault(request.call, collections.OrderedDict())[request] = None
@@ -83,15 +83,26 @@ class Scheduler:
         return counts
 
     def _admit(self) -> bool:
-        """Seats the next request of the call with the fewest seats, if need be in the place of one with two more."""
-        seats, most_seats = self._seats(), min(self._limits.sequences, self._limits.tokens)
-        if (request := min(self._candidates(), key=lambda request: seats[request.call], default=None)) is None:
+        """Seats the next request of the call with the fewest seats. Calls with as many take turns."""
+        seats = self._seats()
+        if not (in_turn := sorted(self._candidates(), key=lambda request: seats[request.call])):
             return False
-        while len(self.running) == most_seats or not self.cache.admit(request, self._limits.tokens):
-            if seats[(victim := self._victim()).call] < seats[request.call] + 2:
+        if self._seat(in_turn[0]):
+            return True
+        # While it waits for older calls anyway, short ones may pass. After that it would starve.
+        passing = (each for each in in_turn[1:] if not seats[each.call] and self._is_short(each))
+        may_pass = any(each.call < in_turn[0].call for each in self.running)
+        return may_pass and (short := next(passing, None)) is not None and self._seat(short)
+
+    def _seat(self, request: Request) -> bool:
+        """It may take a seat from a call with two more, and if it is short, blocks too."""
+        most_seats = min(self._limits.sequences, self._limits.tokens)
+        while (is_full := len(self.running) == most_seats) or not self.cache.admit(request, self._limits.tokens):
+            seats, victim = self._seats(), self._victim()
+            if seats[victim.call] < seats[request.call] + 2 or not (is_full or self._is_short(request)):
                 return False
-            seats[victim.call] -= 1
             self._preempt(victim)
+        self._queues.move_to_end(request.call)
         self.reused_tokens += request.computed
         if request.cached_tokens is None:
             request.cached_tokens = request.computed
@@ -105,13 +116,16 @@ class Scheduler:
         if not len(self.running) < sum(request.remaining for request in self.running) >= self._limits.tokens:
             return heads
         longest = max(self.running, key=lambda request: request.remaining)
-        return [each for each in heads if each.call is not longest.call and 2 * self._cost(each) <= longest.remaining]
+        return [each for each in heads if each.call != longest.call and 2 * self._cost(each) <= longest.remaining]
 
     def _cost(self, request: Request) -> int:
         cost = self.waiting[request] = self.waiting[request] or len(request.token_ids) - self.cache.find(request)
         return cost
 
-    def _seats(self) -> collections.Counter[object]:
+    def _is_short(self, request: Request) -> bool:
+        return self._cost(request) <= self._limits.tokens
+
+    def _seats(self) -> collections.Counter[int]:
         return collections.Counter(request.call for request in self.running)
 
     def _victim(self) -> Request:
@@ -122,6 +136,7 @@ class Scheduler:
     def _preempt(self, request: Request) -> None:
         self.remove(request)
         self.add(request)
-        self._queues.move_to_end(request.call, last=False)
         self._queues[request.call].move_to_end(request, last=False)
+        if request.call not in self._seats():
+            self._queues.move_to_end(request.call, last=False)
         self.preemptions += 1

@@ -1,6 +1,7 @@
 """From what a user gives, which is text, token ids or a conversation, to token ids that the model can run."""
 
 import functools
+import itertools
 import logging
 import operator
 from collections.abc import Mapping, Sequence
@@ -66,21 +67,27 @@ class Prompts:
         if outside := [token_id for token_id in token_ids if not 0 <= token_id < self.vocabulary]:
             raise UserError(f"{name} has the token id {outside[0]}; the model's are 0 to {self.vocabulary - 1}")
 
-    def encode(self, text: str, name: str, add_special_tokens: bool = True) -> list[int]:
-        """Tokenising megabytes takes seconds and gigabytes, so a long text is first counted a slice at a time."""
-        count = 0
-        for start in range(0, len(text), _SLICE) if len(text) > max(self.context, _SLICE) else ():
-            part = text[start : start + _SLICE].encode(errors="replace").decode()
-            count += len(self.tokenizer.encode(part, False)) - _TOKENS_A_CUT
-            if count > self.context:
-                size = f"{len(text):,} characters, and the context holds {self.context} tokens"
-                raise TooLong(f"{name} has {size}; shorten it")
+    def encode(self, text: str, name: str, add_special_tokens: bool = True, must_fit: bool = True) -> list[int]:
+        """Tokenising megabytes takes seconds and gigabytes, so text that is far too long is refused beforehand.
+
+        Without `must_fit`, for a caller that counts or cuts, only what would not fit as the longest tokens is.
+        """
+        cannot_fit = len(text) > 16 * self.context and len(text) > self._longest_token * self.context
+        if cannot_fit or (must_fit and self._overflows(text)):
+            size = f"{len(text):,} characters, and the context holds {self.context} tokens"
+            raise TooLong(f"{name} has {size}; shorten it")
         return self.tokenizer.encode(text, add_special_tokens)
 
     def chat(self, messages: Sequence[Mapping[str, str]], must_fit: bool = False) -> list[int]:
         """The prompt that asks for the assistant's next message, by the model's chat template."""
-        text = self._chat_template.render(messages)
-        return self.encode(text, "the conversation", False) if must_fit else self.tokenizer.encode(text, False)
+        return self.encode(self._chat_template.render(messages), "the conversation", False, must_fit)
+
+    def _overflows(self, text: str) -> bool:
+        """Counts a long text a slice at a time, and stops once it is past the context."""
+        starts = range(0, len(text), _SLICE) if len(text) > max(self.context, _SLICE) else ()
+        parts = (text[start : start + _SLICE].encode(errors="replace").decode() for start in starts)
+        counts = (len(self.tokenizer.encode(part, False)) - _TOKENS_A_CUT for part in parts)
+        return any(total > self.context for total in itertools.accumulate(counts))
 
     @functools.cached_property
     def grammars(self) -> "Grammars":

@@ -55,7 +55,7 @@ class Intake:
         if body.messages and body.prompt is None:
             tokens = self._prompts.chat([message.for_template() for message in body.messages])
         elif body.prompt is not None and not body.messages:
-            tokens = self._prompts.tokenizer.encode(body.prompt, body.add_special_tokens)
+            tokens = self._prompts.encode(body.prompt, "the prompt", body.add_special_tokens, must_fit=False)
         else:
             raise ApiError("give either prompt or messages", "prompt")
         return {"tokens": tokens, "count": len(tokens), "max_model_len": self._prompts.context}
