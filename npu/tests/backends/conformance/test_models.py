@@ -7,6 +7,7 @@ import torch
 from npu.tests import tiny
 from npu.tests.backends.conformance.targets import on_every_target, row_errors
 from treadle import LLM, Sampling
+from treadle.weights.formats import Int8Weight
 
 MODELS = {family: (family, "none") for family in tiny.FAMILIES}
 MODELS |= {f"{family}-int8": (family, "int8") for family in ("llama", "qwen3_moe", "gemma3_text", "qwen3_5_text")}
@@ -22,7 +23,7 @@ ALL_EXPERTS = {
 
 
 @on_every_target("family quant", MODELS, long=set(MODELS) - {"qwen3_moe"})
-def test_a_model_agrees_with_the_reference(tmp_path, target, family, quant):
+def test_a_model_agrees_with_the_reference(tmp_path, monkeypatch, target, family, quant):
     is_exact = (target.dtype, quant) == ("float32", "none")
     tiny.write_model(tmp_path, family, dtype=torch.bfloat16, **{} if is_exact else ALL_EXPERTS.get(family, {}))
     shared = {"max_step_tokens": 40, "max_batch_size": 4, "max_context": 128, "threads": 1}
@@ -30,8 +31,9 @@ def test_a_model_agrees_with_the_reference(tmp_path, target, family, quant):
     oracle_quant = "none" if target.backend == "ascend" else quant
     oracle = LLM(tmp_path, backend="reference", device="cpu", dtype="float32", quant=oracle_quant, **shared)
     llm = LLM(tmp_path, quant=quant, **dataclasses.asdict(target), **shared)
-    # The reference also quantises the inputs of an int8 matrix.
-    tolerance = max(2 * target.tolerance(), 0.06 if quant == "int8" else 0)
+    tolerance = max(2 * target.tolerance(), 0.06 if quant == "int8" and target.backend != "cuda" else 0)
+    if target.backend == "cuda":  # It rounds no inputs, so neither may the reference.
+        monkeypatch.setattr(Int8Weight, "multiply", lambda weight, x: x @ weight.restored(x.shape[1]).T)
 
     prompt = tiny.tokens(43)
     assert row_errors(llm.logits(prompt), oracle.logits(prompt)).max() < tolerance
