@@ -80,7 +80,7 @@ def test_preemption(load, probe):
     def preempting():
         """What a full cache does, whatever the kinds of state."""
         if next(steps) % 7 == 0 and scheduler.running:
-            scheduler._make_room()
+            scheduler._preempt(scheduler._victim())
         return schedule()
 
     scheduler.schedule = preempting
