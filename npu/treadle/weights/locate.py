@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from treadle.weights.hub_cache import cached_folder, is_hub_name, never_fetched
-from treadle.weights.manifest import SMALL_FILES
 from treadle.weights.tensors import shard_names
 from treadle_common.errors import UserError
 
@@ -33,8 +32,9 @@ def locate(
     has_weights = cached is not None and all(os.path.isfile(cached / file) for file in shard_names(cached))
     has_tokenizer = cached is not None and os.path.isfile(cached / "tokenizer.json")
     can_run = (has_weights or not needs_weights) and (has_tokenizer or not needs_tokenizer)
-    # Another program may have fetched only the files that it needed.
-    if cached and can_run and not never_fetched(cached, SMALL_FILES):
+    # Another program may have fetched only the files that it needed. The other small ones come with these two.
+    lacking = never_fetched(cached, ["generation_config.json", "tokenizer_config.json"]) if cached else []
+    if cached and can_run and not lacking:
         return cached
     # Imported late: the hub's client takes longer to import than a small model takes to load.
     from treadle.weights.download import download
@@ -46,10 +46,9 @@ def locate(
     try:
         return download(name, revision, lambda folder: None, needs_tokenizer, needs_weights)
     except UserError:
-        if lacking := never_fetched(cached, ["generation_config.json", "tokenizer_config.json"]):
-            logging.getLogger("treadle").warning(
-                "the cache has no %s for %s, and the hub could not be asked; an end token may be missed",
-                " or ".join(lacking),
-                name,
-            )
+        logging.getLogger("treadle").warning(
+            "the cache has no %s for %s, and the hub could not be asked; an end token may be missed",
+            " or ".join(lacking),
+            name,
+        )
         return cached
