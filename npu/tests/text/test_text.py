@@ -7,6 +7,7 @@ import tokenizers
 
 from npu.tests import tiny
 from treadle.text.chat_template import ChatTemplate
+from treadle.text.conversation import Conversation
 from treadle.text.stream import TextStream
 from treadle.text.tokenizer import load_tokenizer
 from treadle_common.errors import UserError
@@ -35,7 +36,7 @@ def stream(tokenizer, prompt, answer, stops=(), cut=0):
     text_stream, pieces = TextStream(tokenizer, prompt_ids, stops), []
     for index, token_id in enumerate(ids):
         pieces.append(text_stream.push([token_id], index + 1 == len(ids)))
-        if text_stream.stopped:
+        if text_stream.stop_string:
             break
     return pieces
 
@@ -128,12 +129,12 @@ USER = [{"role": "user", "content": "{{ 1 + 1 }} <é>"}]
 
 def test_messages_stay_text(tmp_path):
     source = "{{ bos_token }}{% generation %}{{ messages[0].content | tojson }}{% endgeneration %}"
-    assert template(tmp_path, source, bos_token={"content": "<s>"}).render(USER) == '<s>"{{ 1 + 1 }} <é>"'
+    assert template(tmp_path, source, bos_token={"content": "<s>"}).render(Conversation(USER)) == '<s>"{{ 1 + 1 }} <é>"'
 
 
 def test_the_templates_own_file_wins_however_it_was_saved(tmp_path):
     (tmp_path / "chat_template.jinja").write_bytes("\ufeffa\r\nb".encode())
-    assert template(tmp_path, "old").render(USER) == "a\nb"
+    assert template(tmp_path, "old").render(Conversation(USER)) == "a\nb"
 
 
 @pytest.mark.parametrize(
@@ -147,4 +148,4 @@ def test_the_templates_own_file_wins_however_it_was_saved(tmp_path):
 )
 def test_template_faults(tmp_path, source, message):
     with pytest.raises(UserError, match=message):
-        template(tmp_path, source).render(USER)
+        template(tmp_path, source).render(Conversation(USER))

@@ -59,6 +59,8 @@ class Options(SourceOptions):
     next_n: int | None = flag("Most drafts in a request's step. Default: 0.", default=None, minimum=0, maximum=64)
     drafter: DrafterName = flag("auto is the draft model, else the MTP layer, else lookup.", default="auto")
     draft_model_path: PathLike | None = flag("A smaller model that drafts.", default=None, metavar="NAME_OR_FOLDER")
+    chat_template: PathLike | None = flag("A Jinja file, in place of the model's own.", default=None, metavar="FILE")
+    generation_config: bool = flag("Take the sampling defaults from the model's generation_config.json.", default=False)
 
     def __post_init__(self) -> None:
         check_fields(self)

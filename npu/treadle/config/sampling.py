@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from treadle.config.checks import check_fields, check_number
-from treadle_common.errors import UserError
+from treadle.config.json_file import Config
+from treadle_common.errors import UserError, located
 from treadle_common.flags import flag
 
 
@@ -31,33 +33,55 @@ class Sampling:
     frequency_penalty: float = flag("The same, for each time that one came.", default=0.0, minimum=-2, maximum=2)
     logit_bias: Mapping[int, float] | None = flag('Added to the logits of token ids, as in {"7": -100}.', default=None)
     json_schema: Mapping[str, Any] | None = flag("Hold the answer to this JSON schema.", default=None)
+    strict: bool = flag("An object of the schema gets no keys but its properties, unless it says so.", default=False)
     regex: str | None = flag("Hold the answer to this regular expression.", default=None)
+    choice: Sequence[str] = flag("Hold the answer to one of these texts.", default=())
+    grammar: str | None = flag("Hold the answer to this grammar, in Lark's notation or GBNF.", default=None)
+    skip_special_tokens: bool = flag("Leave special tokens out of the text.", default=True)
     logprobs: int | None = flag("Score each token, and this many of the likeliest.", default=None, minimum=0)
 
     def __post_init__(self) -> None:
         check_fields(self)
-        for name, kind in (("logit_bias", Mapping), ("json_schema", Mapping), ("regex", str)):
+        for name, kind in (("logit_bias", Mapping), ("json_schema", Mapping), ("regex", str), ("grammar", str)):
             if not isinstance(value := getattr(self, name), kind | None):
                 raise UserError(f"{name} must be {'text' if kind is str else 'a dict'}, not {type(value).__name__}")
-        for name in ("stop", "stop_token_ids"):
+        for name in ("stop", "stop_token_ids", "choice"):
             value = getattr(self, name)
             object.__setattr__(self, name, (value,) if isinstance(value, str | int) else tuple(value or ()))
         if not all(isinstance(text, str) and text for text in self.stop):
             raise UserError(f"each stop string must be text that is not empty, not {self.stop!r}")
+        if not all(isinstance(text, str) for text in self.choice):
+            raise UserError(f"each choice must be text, not {self.choice!r:.200}")
         for token_id in self.stop_token_ids:
             check_number("each of stop_token_ids", token_id, is_whole=True)
         if self.seed == -1:  # As in vLLM and llama.cpp.
             object.__setattr__(self, "seed", None)
         if self.logit_bias:
             object.__setattr__(self, "logit_bias", dict(map(_bias, self.logit_bias.items())))
-        if self.json_schema is not None and self.regex is not None:
-            raise UserError("give json_schema or regex, not both")
+        if len(stated := self._constraints()) > 1:
+            raise UserError(f"give {stated[0]} or {stated[1]}, not both")
         if self.has_grammar and self.ignore_eos:
-            raise UserError("ignore_eos cannot go with a schema or a regex, which ends the answer")
+            raise UserError("ignore_eos cannot go with a schema, a regex, a choice or a grammar, which ends the answer")
 
     @property
     def has_grammar(self) -> bool:
-        return self.json_schema is not None or self.regex is not None
+        return bool(self._constraints())
+
+    def _constraints(self) -> list[str]:
+        return [name for name in ("json_schema", "regex", "choice", "grammar") if getattr(self, name) not in (None, ())]
+
+
+def checkpoint_defaults(folder: Path) -> dict[str, Any]:
+    """The fields of `Sampling` that generation_config.json states, as transformers reads them."""
+    config = Config.read(folder / "generation_config.json", optional=True)
+    names = ("temperature", "top_p", "min_p", "repetition_penalty")
+    stated: dict[str, Any] = {name: config.number(name) for name in names if name in config}
+    stated |= {name: config.size(name, least=0) for name in ("top_k", "max_new_tokens") if name in config}
+    if "do_sample" in config:
+        stated["temperature"] = stated.get("temperature", 1.0) * config.switch("do_sample", False)
+    with located(config.where):
+        Sampling(**stated)
+    return stated
 
 
 def _bias(entry: tuple[object, float]) -> tuple[int, float]:

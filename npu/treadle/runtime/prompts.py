@@ -4,10 +4,14 @@ import functools
 import itertools
 import logging
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from treadle.config.options import PathLike
 from treadle.runtime.source import Source
+from treadle.text.conversation import Conversation, Message
 from treadle.text.tokenizer import eos_ids
 from treadle_common.errors import UserError
 
@@ -25,12 +29,22 @@ class TooLong(UserError):
     """A prompt does not fit the context."""
 
 
+@dataclass(frozen=True)
+class Turn:
+    """The assistant's turn in a conversation."""
+
+    token_ids: list[int]
+    """The prompt."""
+
+
 class Prompts:
-    def __init__(self, source: Source, context: int) -> None:
+    def __init__(self, source: Source, context: int, chat_template: PathLike | None = None) -> None:
         self.tokenizer = source.tokenizer()
         self.eos_ids = eos_ids(source.folder, self.tokenizer)
         self.context, self.vocabulary = context, source.spec.vocabulary
-        self._source = source
+        self._source, self._template_file = source, None if chat_template is None else Path(chat_template).expanduser()
+        if self._template_file:
+            _ = self._chat_template  # A bad file is refused before the weights load.
 
     def token_ids(self, prompt: Prompt, name: str, room: int) -> list[int]:
         """Refuses, by `name`, a prompt that leaves less than `room` tokens of the context."""
@@ -78,9 +92,13 @@ class Prompts:
             raise TooLong(f"{name} has {size}; shorten it")
         return self.tokenizer.encode(text, add_special_tokens)
 
-    def chat(self, messages: Sequence[Mapping[str, str]], must_fit: bool = False) -> list[int]:
+    def chat(self, asked: Conversation | Sequence[Message], must_fit: bool = False) -> list[int]:
         """The prompt that asks for the assistant's next message, by the model's chat template."""
-        return self.encode(self._chat_template.render(messages), "the conversation", False, must_fit)
+        return self.turn(asked if isinstance(asked, Conversation) else Conversation(asked), must_fit).token_ids
+
+    def turn(self, conversation: Conversation, must_fit: bool = True) -> Turn:
+        """That prompt, with what a `Decoding` needs to guide and read the reply."""
+        return Turn(self.encode(self._chat_template.render(conversation), "the conversation", False, must_fit))
 
     def _overflows(self, text: str) -> bool:
         """Counts a long text a slice at a time, and stops once it is past the context."""
@@ -101,7 +119,7 @@ class Prompts:
 
         if self._source.vocab_file:
             raise UserError("a chat template needs tokenizer.json, for its special tokens; give a plain prompt")
-        return ChatTemplate(self._source.folder)
+        return ChatTemplate(self._source.folder, self._template_file)
 
     @functools.cached_property
     def _longest_token(self) -> int:

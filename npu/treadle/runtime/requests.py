@@ -14,7 +14,7 @@ from treadle.engine.sampling.logprobs import Logprob, Scorer
 from treadle.engine.sampling.penalties import Penalties, has_penalties
 from treadle.engine.sampling.sampler import NOT_FINITE, noise, sample
 from treadle.runtime.outputs import FinishReason, Output, Piece
-from treadle.runtime.prompts import Prompts
+from treadle.runtime.prompts import Prompts, Turn
 from treadle.text.stream import TextStream
 from treadle_common.errors import TreadleError
 
@@ -27,10 +27,11 @@ Emit = Callable[[Piece | TreadleError], object]
 class Decoding:
     """A `Sampling`, checked against a model and compiled for it. Any number of requests may share one."""
 
-    def __init__(self, sampling: Sampling, prompts: Prompts) -> None:
+    def __init__(self, sampling: Sampling, prompts: Prompts, turn: Turn | None = None) -> None:
+        """With a `turn`, the answers are replies in its conversation."""
         prompts.check_ids(list(sampling.logit_bias or ()), "logit_bias")
         prompts.check_ids(sampling.stop_token_ids, "stop_token_ids")
-        self.sampling, self.prompts = sampling, prompts
+        self.sampling, self.prompts, self.turn = sampling, prompts, turn
         self.constraint = prompts.grammars.compile(sampling) if sampling.has_grammar else None
         # A special token has no text in which a stop string could be found, so one that spells it stops at the token.
         spelt = (token_id for stop in sampling.stop for token_id in prompts.tokenizer.special_id(stop))
@@ -62,7 +63,8 @@ class Generation(Request):
         self._index, self._decoding, self._choice, self._wants_tokens = index, decoding, choice, wants_tokens
         self._seed = int.from_bytes(os.urandom(8)) if sampling.seed is None else sampling.seed
         self._most_tokens = min(decoding.prompts.context, len(prompt) + sampling.max_new_tokens)
-        self._stream, self._echo, self._texts = TextStream(tokenizer, prompt, sampling.stop), echo or "", list[str]()
+        self._stream = TextStream(tokenizer, prompt, sampling.stop, not sampling.skip_special_tokens)
+        self._echo, self._texts = echo or "", list[str]()
         self._processors: list[Penalties | Constraint] = []
         self._scorer = None if sampling.logprobs is None else Scorer(tokenizer, prompt, echo, sampling.logprobs)
         self._logprobs, self._logprobs_sent = list[Logprob](), 0
@@ -70,12 +72,13 @@ class Generation(Request):
             self.wanted = 0
             self._logprobs.append(self._scorer.score(prompt[0], None))
         self._is_plain = wants_tokens and not (self._scorer or has_penalties(sampling) or decoding.constraint)
+        self.as_reply(decoding.turn is not None)
 
     def as_reply(self, is_chat: bool = True) -> Self:
         """A chat's reply is a text of its own, so it lacks the space with which SentencePiece would join it on."""
         if is_chat:
             tokenizer, top = self._decoding.prompts.tokenizer, self.sampling.logprobs
-            self._stream = TextStream(tokenizer, [], self.sampling.stop)
+            self._stream = TextStream(tokenizer, [], self.sampling.stop, not self.sampling.skip_special_tokens)
             self._scorer = None if top is None else Scorer(tokenizer, [], None, top)
         return self
 
@@ -127,7 +130,7 @@ class Generation(Request):
         is_end = token_id in self._decoding.endings
         is_last = is_end or len(self.token_ids) + 1 == self._most_tokens
         text = self._stream.push([] if is_end else [token_id], is_last)
-        self._send(token_id, text, "stop" if is_end or self._stream.stopped else "length" if is_last else None)
+        self._send(token_id, text, "stop" if is_end or self._stream.stop_string else "length" if is_last else None)
 
     def _send(self, token_id: int | None, text: str, finish_reason: FinishReason | None) -> None:
         """The last token, which has a reason, is never run, and so stays out of `token_ids`."""
@@ -138,7 +141,13 @@ class Generation(Request):
             self._processors, new = [], self.token_ids[self.prompt_tokens :] + new
             logprobs = self._logprobs if self._scorer else None
             output = Output(
-                "".join(self._texts), new, finish_reason, self.prompt_tokens, self.cached_tokens or 0, logprobs
+                "".join(self._texts),
+                new,
+                finish_reason,
+                self.prompt_tokens,
+                self.cached_tokens or 0,
+                logprobs,
+                stop_string=self._stream.stop_string,
             )
         else:
             self.token_ids += new

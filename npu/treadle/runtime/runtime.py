@@ -11,7 +11,7 @@ import torch
 from treadle.backends.interface import AnyBackend, Setup
 from treadle.backends.registry import BACKENDS
 from treadle.backends.step import RunStep
-from treadle.config.sampling import Sampling
+from treadle.config.sampling import Sampling, checkpoint_defaults
 from treadle.distributed.group import Group
 from treadle.distributed.micro_batches import MicroBatches
 from treadle.distributed.ranks import Ranks
@@ -34,6 +34,7 @@ from treadle.runtime.requests import Decoding, Generation, Scoring
 from treadle.runtime.settings import Settings
 from treadle.runtime.source import open_source
 from treadle.runtime.trace import Trace
+from treadle.text.conversation import Conversation
 from treadle_common.errors import UserError
 
 
@@ -54,7 +55,14 @@ class Runtime:
             groups = ranks.groups(plan, placement.device, micro_batches.pause)
         self.placement, limits = placement, placement.limits
         with together(), self.source.tensors.checked_ahead(placement.threads):
-            self.prompts = Prompts(self.source, limits.context)
+            self.prompts = Prompts(self.source, limits.context, settings.chat_template)
+            self.sampling_defaults = checkpoint_defaults(self.source.folder) if settings.generation_config else {}
+            """The fields of `Sampling` that the checkpoint gives. What a recipe or a request states wins."""
+            in_recipe = {
+                name: value for name, value in vars(settings.sampling).items() if value != getattr(Sampling, name)
+            }
+            self.sampling = Sampling(**self.sampling_defaults | in_recipe)
+            """For a call that states none."""
             self.trace = settings.trace_folder and Trace(settings.trace_folder, where.rank)
             backend = self._make_backend()
             if self.trace:
@@ -77,20 +85,25 @@ class Runtime:
             report(placement, self.source.spec, settings, backend, remarks + ["text only"] * self.source.is_multimodal)
 
     def requests(
-        self, prompts: str | Iterable[Prompt], sampling: Sampling | Sequence[Sampling] | None
+        self, prompts: str | Iterable[Prompt | Conversation], sampling: Sampling | Sequence[Sampling] | None
     ) -> list[Generation]:
         """Refuses any bad one before the first has started."""
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-        sampling = self.settings.sampling if sampling is None else sampling
+        sampling = self.sampling if sampling is None else sampling
         samplings = sampling if isinstance(sampling, Sequence) else [sampling] * len(prompts)
         if len(samplings) != len(prompts) or not all(isinstance(each, Sampling) for each in samplings):
             raise UserError(f"sampling must be a Sampling, or a list of one for each of the {len(prompts)} prompts")
-        decodings = {key: Decoding(each, self.prompts) for key, each in {id(each): each for each in samplings}.items()}
-        requests = []
+        decodings, requests, cap = dict[int, Decoding](), [], self.settings.prompt_cap
         for index, (prompt, each) in enumerate(zip(prompts, samplings, strict=True)):
-            name = f"prompt {index + 1}" if len(prompts) > 1 else "the prompt"
-            token_ids = self.prompts.token_ids(self.prompts.cut(prompt, self.settings.prompt_cap), name, room=1)
-            requests.append(Generation(index, token_ids, decodings[id(each)]))
+            kind = "conversation" if isinstance(prompt, Conversation) else "prompt"
+            name = f"{kind} {index + 1}" if len(prompts) > 1 else f"the {kind}"
+            if isinstance(prompt, Conversation):
+                turn = self.prompts.turn(prompt, must_fit=not cap)
+                decoding, prompt = Decoding(each, self.prompts, turn), turn.token_ids
+            else:
+                decoding = decodings[id(each)] = decodings.get(id(each)) or Decoding(each, self.prompts)
+            prompt = self.prompts.cut(prompt, cap, keep_end=decoding.turn is not None)
+            requests.append(Generation(index, self.prompts.token_ids(prompt, name, room=1), decoding))
         return requests
 
     def stream(self, requests: Sequence[Generation]) -> Generator[Piece, None, None]:

@@ -2,7 +2,6 @@
 
 import datetime
 import json
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -10,16 +9,17 @@ import jinja2
 import jinja2.ext
 import jinja2.sandbox
 
+from treadle.text.conversation import Conversation
 from treadle.text.tokenizer_config import named_tokens, read_settings
 from treadle_common.errors import UserError
 from treadle_common.text_files import read_text
 
 
 class ChatTemplate:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, file: Path | None = None) -> None:
         settings = read_settings(folder)
-        own_file = folder / "chat_template.jinja"
-        source = read_text(own_file) if own_file.exists() else settings.values.get("chat_template")
+        own_file = file or folder / "chat_template.jinja"
+        source = read_text(own_file) if file or own_file.exists() else settings.values.get("chat_template")
         if isinstance(source, list):
             source = {entry.get("name"): entry.get("template") for entry in source if isinstance(entry, dict)}
         if isinstance(source, dict):
@@ -37,14 +37,18 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise UserError(f"the chat template in {folder} is broken at line {error.lineno}: {error}") from error
 
-    def render(self, messages: Sequence[Mapping[str, str]]) -> str:
+    def render(self, conversation: Conversation) -> str:
         """The conversation, ending where the assistant's answer starts."""
-        if not messages or not all(isinstance(m, Mapping) and "role" in m and "content" in m for m in messages):
-            raise UserError('a conversation is a list of one or more {"role": ..., "content": ...} messages')
+        if conversation.tools or conversation.continue_final_message or conversation.reasoning_effort:
+            raise UserError("tools, continue_final_message and reasoning_effort are not supported")
+        variables = {
+            "tools": None,
+            "documents": None,
+            **self._special_tokens,
+            **(conversation.chat_template_kwargs or {}),
+        }
         try:
-            return self._template.render(
-                messages=messages, add_generation_prompt=True, tools=None, documents=None, **self._special_tokens
-            )
+            return self._template.render(variables, messages=conversation.messages, add_generation_prompt=True)
         except Exception as error:  # A template is a program, and may raise anything.
             raise UserError(f"the model's chat template refused the conversation: {error}") from error
 

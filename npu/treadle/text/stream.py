@@ -18,7 +18,7 @@ class TextStream:
     def __init__(
         self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str], keep_special: bool = False
     ) -> None:
-        self.stopped = False
+        self.stop_string: str | None = None
         self._decode = functools.partial(tokenizer.decode, keep_special=keep_special)
         self._token_bytes = tokenizer.token_bytes
         self._stops = stops
@@ -47,8 +47,9 @@ class TextStream:
         text = self._held + self._characters(token_ids, is_last)
         # The stop string that is complete first wins, wherever the tokens' edges fall.
         if found := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(found)[1]]
+            end, start = min(found)
+            self.stop_string = text[start:end]
+            return text[:start]
         certain = len(text) if is_last else min((_overlap(text, stop) for stop in self._stops), default=len(text))
         self._held = text[certain:]
         return text[:certain]
