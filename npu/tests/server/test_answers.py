@@ -46,7 +46,7 @@ def test_a_completion_is_the_offline_engines(server, llm):
     assert [(c.text, c.finish_reason, c.logprobs) for c in reply.choices] == [
         (expected.text, expected.finish_reason, None)
     ]
-    assert reply.usage.to_dict() == {"prompt_tokens": 6, "completion_tokens": count, "total_tokens": 6 + count}
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.usage.total_tokens) == (6, count, 6 + count)
 
 
 def test_a_chat_is_the_offline_engines_streamed_or_not(server, llm):
@@ -63,7 +63,8 @@ def test_a_chat_is_the_offline_engines_streamed_or_not(server, llm):
     assert choice.message.content == "".join(piece.delta.content for piece in pieces) == expected.text
     assert [piece.delta.role for piece in pieces] == ["assistant"] + [None] * (len(expected.token_ids) - 1)
     assert [piece.finish_reason for piece in pieces[-2:]] == [None, expected.finish_reason]
-    assert (last.choices, last.usage) == ([], whole.usage)
+    assert last.choices == []
+    assert last.usage.to_dict() == whole.usage.to_dict() | {"prompt_tokens_details": {"cached_tokens": 32}}
     assert [entry for piece in pieces for entry in piece.logprobs.content] == choice.logprobs.content
     assert {len(entry.top_logprobs) for entry in choice.logprobs.content} == {3}
     again = [*HELLO, choice.message, *HELLO]
@@ -100,7 +101,7 @@ def test_each_prompt_gets_n_choices_whatever_its_place(server):
     assert [choice["index"] for choice in reply["choices"]] == list(range(6))
     assert len(set(answers)) == 6
     assert answers[3:] == [tuple(choice["token_ids"]) for choice in server.choices(prompt="three", stream=True, **ask)]
-    assert reply["usage"] == {"prompt_tokens": 8, "completion_tokens": 48, "total_tokens": 56}
+    assert [reply["usage"][f"{name}_tokens"] for name in ("prompt", "completion", "total")] == [8, 48, 56]
     assert len({tuple(c["token_ids"]) for c in server.choices(prompt=["a", "a"], ignore_eos=True)}) == 2
 
 

@@ -13,7 +13,7 @@ from npu.tests.text.saved_tokenizers import byte_level, new_llama, old_llama, sa
 from treadle import LLM, Sampling
 from treadle.cli import generate
 from treadle.engine.sampling.logprobs import Scorer
-from treadle.server.bodies import Chat
+from treadle.server.dialects.chat import Chat
 from treadle.server.intake import Intake
 from treadle.text.stream import TextStream
 from treadle.text.tokenizer import load_tokenizer
@@ -113,5 +113,5 @@ def test_a_chats_reply_is_decoded_by_itself(tmp_path, capsys):
     assert output["text"] == theirs.decode(output["token_ids"]) == "the the"
     assert [each["offset"] for each in output["logprobs"]] == [0, 3]
     body = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 2, "logit_bias": bias}
-    requests = Intake(llm._prompts).requests(Chat.model_validate_json(json.dumps(body)))
+    requests = Intake(llm._runtime).requests(Chat.model_validate_json(json.dumps(body)))
     assert "".join(piece.text for piece in llm._runtime.stream(requests)) == "the the"

@@ -12,7 +12,7 @@ from treadle_common.errors import UserError
 _COMMANDS = {
     "generate": ("generate", "Continue prompts."),
     "chat": ("chat", "Talk with a model."),
-    "serve": ("serve", "Answer OpenAI-style HTTP requests."),
+    "serve": ("serve", "Answer OpenAI's and Anthropic's HTTP requests."),
     "convert": ("convert", "Write a portable, quantised checkpoint."),
     "build": ("build", "Pack a checkpoint into an engine that starts at once."),
     "plan": ("plan", "Check a recipe, and show its groups of ranks and their memory."),

@@ -5,6 +5,7 @@ import importlib.util
 import ipaddress
 import logging
 import os
+import re
 import sys
 from dataclasses import dataclass
 
@@ -23,11 +24,12 @@ _EXTRA = ("prometheus_client", "pydantic", "starlette", "uvicorn")
 
 @dataclass(frozen=True, kw_only=True)
 class Flags:
-    """Answers OpenAI-style completions and chat over HTTP."""
+    """Answers OpenAI's completions, chat and responses, and Anthropic's messages, over HTTP."""
 
     host: str = flag("The address to listen on; 0.0.0.0 is every network.", default="127.0.0.1")
     port: int = flag("The port; 0 takes a free one.", default=8000, minimum=0, maximum=65535)
     api_key: str | None = flag("Guards every route but /health. Default: $TREADLE_API_KEY.", default=None)
+    cors_origin: tuple[str, ...] = flag("A site whose pages may call the server, or *.", default=(), metavar="ORIGIN")
     served_model_name: str | None = flag("What clients call the model. Default: its own name.", default=None)
     max_queue: int = flag("Most answers, running or waiting; then 429.", default=Config.max_queue, minimum=1)
     max_body_bytes: int = flag("The largest request; then 413.", default=Config.max_body_bytes, minimum=1)
@@ -45,6 +47,7 @@ def run(argv: list[str]) -> None:
     # An empty key is most often a shell variable that was never set, and must not leave the server open.
     if api_key is not None and not (api_key := api_key.strip()):
         raise UserError("the API key is empty; give --api-key or TREADLE_API_KEY a value, or leave both out")
+    origins = tuple(map(_origin, flags.cors_origin))
     runtime = load(resolve(flags.model, uses=()), grace=flags.grace_seconds + 3 * PARTING_SECONDS)
 
     from treadle.server.lifetime import Server, listen  # Only now, since only the first rank serves.
@@ -52,6 +55,7 @@ def run(argv: list[str]) -> None:
     config = Config(
         names=(flags.served_model_name or runtime.source.name, os.fspath(runtime.settings.model)),
         api_key=api_key,
+        cors_origins=origins,
         max_body_bytes=flags.max_body_bytes,
         max_queue=flags.max_queue,
         grace_seconds=flags.grace_seconds,
@@ -76,3 +80,11 @@ def run(argv: list[str]) -> None:
         raise TreadleError(f"the engine failed: {failure}") if isinstance(failure, TreadleError) else failure
     if server.was_interrupted:
         raise KeyboardInterrupt
+
+
+def _origin(given: str) -> str:
+    """As a browser would send it."""
+    origin = given.strip().lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[\w.:\[\]-]+", origin, re.ASCII):
+        raise UserError(f"--cors-origin must be * or have the form http://localhost:3000, not {given!r}")
+    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")

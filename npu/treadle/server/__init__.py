@@ -1,5 +1,5 @@
-"""The runtime behind OpenAI's HTTP interface.
+"""The runtime behind OpenAI's and Anthropic's HTTP interfaces.
 
-`app` routes a request, `bodies` checks it, and `intake` makes the runtime's request for each choice. `jobs` hands each
-step's pieces from the runtime's loop to the event loop, where `replies` writes them out.
+`app` routes a request, one of `dialects` checks its body, and `intake` makes the runtime's request for each choice.
+`jobs` hands each step's pieces from the runtime's loop to the event loop, where the dialect writes them out.
 """

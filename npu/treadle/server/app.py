@@ -18,20 +18,27 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from treadle.runtime.runtime import Runtime
-from treadle.server import bodies
 from treadle.server.config import Config
+from treadle.server.dialects.bodies import Body
+from treadle.server.dialects.chat import Chat, ChatReply
+from treadle.server.dialects.completions import Completion, CompletionReply
+from treadle.server.dialects.fields import parse
+from treadle.server.dialects.messages import Messages, MessagesPrompt, MessagesReply
+from treadle.server.dialects.replies import G, Reply, Usage
+from treadle.server.dialects.responses import Responses, ResponsesReply
+from treadle.server.dialects.tokens import Detokenize, Tokenize
 from treadle.server.errors import CLIENT_LEFT, ApiError
-from treadle.server.gate import Gate, error_response
+from treadle.server.gate import Gate
 from treadle.server.intake import Intake
 from treadle.server.jobs import Job, Jobs
 from treadle.server.metrics import Metrics
-from treadle.server.replies import ChatReply, CompletionReply, Reply
 from treadle.text.tokenizer import special_tokens
 from treadle_common.errors import UserError
 
 _log = logging.getLogger("treadle")
 
 A = TypeVar("A")
+B = TypeVar("B", bound=Body)
 T = TypeVar("T")
 
 _LARGE_BYTES = 256 << 10
@@ -44,7 +51,7 @@ _EVENT_HEADERS = [
 
 class Api:
     def __init__(self, runtime: Runtime, jobs: Jobs, metrics: Metrics, config: Config) -> None:
-        self._prompts, self._loop, self._intake = runtime.prompts, runtime.loop, Intake(runtime.prompts)
+        self._prompts, self._loop, self._intake = runtime.prompts, runtime.loop, Intake(runtime)
         self._jobs, self._metrics, self._config = jobs, metrics, config
         self._queued = 0
         # A large schema or body takes seconds, and other requests must not wait behind it.
@@ -61,9 +68,15 @@ class Api:
         }
 
     def app(self) -> ASGIApp:
+        def generating(path: str, kind: type[G], reply_kind: type[Reply[G]]) -> Route:
+            return Route(path, _Endpoint(functools.partial(self._generate, kind, reply_kind)), methods=["POST"])
+
         routes = [
-            Route("/v1/completions", _Endpoint(self._complete), methods=["POST"]),
-            Route("/v1/chat/completions", _Endpoint(self._chat), methods=["POST"]),
+            generating("/v1/completions", Completion, CompletionReply),
+            generating("/v1/chat/completions", Chat, ChatReply),
+            generating("/v1/responses", Responses, ResponsesReply),
+            generating("/v1/messages", Messages, MessagesReply),
+            Route("/v1/messages/count_tokens", self._count_tokens, methods=["POST"]),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._model),
             Route("/tokenize", self._tokenize, methods=["POST"]),
@@ -74,36 +87,27 @@ class Api:
         ]
         handlers = dict.fromkeys([ApiError, UserError, HTTPException, ClientDisconnect, Exception], _refuse)
         app = Starlette(routes=routes, exception_handlers=handlers)
-        return Gate(app, {route.path for route in routes}, self._config.api_key, self._metrics)
+        return Gate(app, {route.path for route in routes}, self._config, self._metrics)
 
-    async def _complete(self, request: Request, send: Send) -> None:
-        await self._generate(request, send, bodies.Completion, CompletionReply)
-
-    async def _chat(self, request: Request, send: Send) -> None:
-        await self._generate(request, send, bodies.Chat, ChatReply)
-
-    async def _generate(
-        self, request: Request, send: Send, kind: type[bodies.Completion | bodies.Chat], reply_kind: type[Reply]
-    ) -> None:
-        arrival = time.monotonic()
+    async def _generate(self, kind: type[G], reply_kind: type[Reply[G]], request: Request, send: Send) -> None:
+        arrival, scope = time.monotonic(), request.scope
         body = await self._body(request, kind)
         with self._places(body.choice_count()):
-            requests = await self._off_loop(request, self._intake.requests, body, body.response_format or body.regex)
-            job = Job(requests, body.stream, arrival)
-            prompt_tokens = sum(each.prompt_tokens for each in requests[:: body.n])
-            self._metrics.prompt_tokens.inc(prompt_tokens)
-            request_id, name = request.scope["request_id"], self._config.names[0]
-            reply = reply_kind(request_id, name, body, prompt_tokens, self._prompts.tokenizer)
+            requests = await self._off_loop(request, self._intake.requests, body, bool(body.constraints()))
+            job, usage = Job(requests, body.stream, arrival), Usage(requests[:: body.n])
+            self._metrics.prompt_tokens.inc(usage.prompt)
+            scope["notes"] += [usage, job]
+            reply = reply_kind(scope["request_id"], self._config.names[0], body, usage, self._prompts.tokenizer)
             with self._jobs.running(job), _watching(request.receive, job):
                 if body.stream:
                     await _stream(job, reply, send)
                     return
                 pieces = await job.take()
             if job.error:
-                response = error_response(job.error)
+                response = job.error.response(scope["path"])
             else:
                 response = Response(await asyncio.to_thread(reply.whole, pieces), media_type="application/json")
-            await response(request.scope, request.receive, send)
+            await response(scope, request.receive, send)
 
     @contextlib.contextmanager
     def _places(self, count: int) -> Iterator[None]:
@@ -119,7 +123,7 @@ class Api:
         finally:
             self._queued -= count
 
-    async def _body(self, request: Request, kind: type[bodies.B]) -> bodies.B:
+    async def _body(self, request: Request, kind: type[B]) -> B:
         limit, raw = self._config.max_body_bytes, bytearray()
         too_large = f"the body is larger than the limit of {limit} bytes"
         if int(request.headers.get("content-length", 0)) > limit:
@@ -131,12 +135,12 @@ class Api:
         if self._config.log_requests:
             _log.info("%s %s %r", request.scope["request_id"], request.scope["path"], raw.decode(errors="replace"))
         request.state.is_large = len(raw) > _LARGE_BYTES
-        body = await self._off_loop(request, functools.partial(bodies.parse, kind), raw)
+        body = await self._off_loop(request, functools.partial(parse, kind), raw)
         if body.model:
             self._check_name(body.model)
         return body
 
-    async def _off_loop(self, request: Request, work: Callable[[A], T], given: A, has_grammar: object = False) -> T:
+    async def _off_loop(self, request: Request, work: Callable[[A], T], given: A, has_grammar: bool = False) -> T:
         threads = self._large if request.state.is_large else self._compilers if has_grammar else None
         return await asyncio.get_running_loop().run_in_executor(threads, work, given)
 
@@ -153,10 +157,14 @@ class Api:
         return _json(self._card)
 
     async def _tokenize(self, request: Request) -> Response:
-        return _json(await self._off_loop(request, self._intake.tokenize, await self._body(request, bodies.Tokenize)))
+        return _json(await self._off_loop(request, self._intake.tokenize, await self._body(request, Tokenize)))
+
+    async def _count_tokens(self, request: Request) -> Response:
+        body = await self._body(request, MessagesPrompt)
+        return _json(await self._off_loop(request, self._intake.count_tokens, body))
 
     async def _detokenize(self, request: Request) -> Response:
-        body = await self._body(request, bodies.Detokenize)
+        body = await self._body(request, Detokenize)
         return _json(await self._off_loop(request, self._intake.detokenize, body))
 
     async def _tokenizer_info(self, request: Request) -> Response:
@@ -164,7 +172,7 @@ class Api:
 
     async def _health(self, request: Request) -> Response:
         if self._jobs.refusal:
-            return error_response(self._jobs.refusal)
+            return self._jobs.refusal.response("/health")
         since = self._loop.busy_since
         if since is not None and (seconds := time.monotonic() - since) > self._config.stall_seconds:
             raise ApiError(f"the engine has made no progress for {seconds:.0f} seconds", status=503)
@@ -200,13 +208,13 @@ def _watching(receive: Receive, job: Job) -> Iterator[None]:
         watcher.cancel()
 
 
-async def _stream(job: Job, reply: Reply, send: Send) -> None:
+async def _stream(job: Job, reply: Reply[G], send: Send) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
     is_over = False
     while not is_over:
         events = reply.events(await job.take())
         if is_over := bool(job.error or not job.unfinished):
-            events += f"data: {job.error.json()}\n\n" if job.error else reply.last_events()
+            events += reply.last_events(job.error)
         await send({"type": "http.response.body", "body": events.encode(), "more_body": not is_over})
 
 
@@ -217,7 +225,9 @@ async def _refuse(request: Request, error: Exception) -> Response:
         error = CLIENT_LEFT
     elif not isinstance(error, ApiError | UserError):
         error = ApiError("the server failed; see its log", status=500)
-    return error_response(ApiError.of(error))
+    refusal = ApiError.of(error)
+    request.scope["notes"] += [f"error={refusal.code}"] if refusal.code else []  # Its message may quote the prompt.
+    return refusal.response(request.scope["path"])
 
 
 def _json(value: dict[str, Any]) -> Response:

@@ -29,6 +29,7 @@ class Config:
     names: tuple[str, ...]
     """What a request may call the model. Replies use the first."""
     api_key: str | None = None
+    cors_origins: tuple[str, ...] = ()
     max_body_bytes: int = 4 << 20
     max_queue: int = 1024
     grace_seconds: float = 30.0

@@ -22,7 +22,12 @@ class Job:
         self.has_started = False
         self.pieces: list[Piece] = []
         self.error: ApiError | None = None
+        self.reasons: set[str] = set()
+        """Why its answers ended."""
         self.changed = asyncio.Event()
+
+    def __str__(self) -> str:
+        return f"end={','.join(sorted(self.reasons))}"
 
     async def take(self) -> list[Piece]:
         """Waits for new pieces, or for each choice's last if the reply is not streamed, or for an error."""
@@ -55,6 +60,7 @@ class Jobs:
         """However the block ends, what is unfinished leaves the engine before its next step."""
         if self.refusal:
             job.fail(self.refusal)
+            job.reasons.add("error")
         else:
             self._live.add(job)
             for request in job.requests:
@@ -65,7 +71,7 @@ class Jobs:
         finally:
             if job in self._live and job.unfinished:
                 self._runtime.engine.cancel(job.requests)
-                self._metrics.answers.labels("cancelled" if job.error is CLIENT_LEFT else "error").inc(job.unfinished)
+                self._count_ends(job, "cancelled" if job.error is CLIENT_LEFT else "error", job.unfinished)
             self._live.discard(job)
             job.requests = ()  # They refer to the job, and would wait for the garbage collector.
 
@@ -73,6 +79,10 @@ class Jobs:
         self.refusal = error
         for job in self._live:
             job.fail(error)
+
+    def _count_ends(self, job: Job, reason: str, count: int) -> None:
+        job.reasons.add(reason)
+        self._metrics.answers.labels(reason).inc(count)
 
     def _after_step(self, seconds: float | None) -> None:
         self._metrics.load = self._runtime.engine.load()
@@ -101,7 +111,7 @@ class Jobs:
                 metrics.first_token.observe(time.monotonic() - job.arrival)
             if event.output:
                 job.unfinished -= 1
-                metrics.answers.labels(event.output.finish_reason).inc()
+                self._count_ends(job, event.output.finish_reason, 1)
                 if not job.unfinished:
                     metrics.request.observe(time.monotonic() - job.arrival)
             if job.is_streamed or event.output:

@@ -31,7 +31,7 @@ class Metrics(Collector):
         self.first_token = histogram("first_token", "From a request's arrival to its first token.")
         self.request = histogram("request", "From a request's arrival to its last token.")
         self.step = histogram("step", "One step of the engine, which is the time between a stream's tokens.")
-        for reason in ("stop", "length", "cancelled", "error"):
+        for reason in ("stop", "length", "tool_calls", "cancelled", "error"):
             self.answers.labels(reason)
 
     def collect(self) -> list[Metric]:
