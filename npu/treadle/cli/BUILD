@@ -14,6 +14,7 @@ runtime_folder(
         "//npu/treadle/model",
         "//npu/treadle/runtime",
         "//npu/treadle/server",
+        "//npu/treadle/text",
         "//npu/treadle/weights",
     ],
 )
