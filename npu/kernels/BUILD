@@ -1,4 +1,4 @@
-load(":sources.bzl", "DOT_SOURCE", "REPLACED_SOURCES", "SOURCES")
+load(":sources.bzl", "SOURCES")
 
 package(default_visibility = ["//npu:__subpackages__"])
 
@@ -15,21 +15,14 @@ genrule(
 )
 
 filegroup(
-    name = "headers",
-    srcs = glob(["*.h"]) + ["ops.h"],
+    name = "sources",
+    srcs = glob(SOURCES + ["**/*.h"]) + [
+        "dispatch.cc",
+        "ops.h",
+    ],
 )
 
 filegroup(
-    name = "shared_sources",
-    srcs = [source for source in SOURCES if source not in REPLACED_SOURCES] + ["dispatch.cc"],
-)
-
-filegroup(
-    name = "replaced_sources",
-    srcs = REPLACED_SOURCES,
-)
-
-filegroup(
-    name = "dot_source",
-    srcs = [DOT_SOURCE],
+    name = "threads",
+    srcs = glob(["threads/*"]) + ["abi.h"],
 )

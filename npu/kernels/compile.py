@@ -9,7 +9,6 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 KERNELS = Path(__file__).absolute().parent
 ROOT = KERNELS.parents[1]
@@ -28,20 +27,18 @@ def build(output: Path) -> list[Path]:
         generated = Path(scratch, "npu/kernels")
         generated.mkdir(parents=True)
         generate(KERNELS / "ops.yaml", generated / "ops.h", generated / "dispatch.cc", built[0])
-        sets = recipe["INSTRUCTION_SETS"]
-        compiles, links = {}, []
-        for name, target in sets.items():
-            if target["machine"] not in (None, platform.machine()):
-                continue
-            objects = []
-            for source, built_for in _sources(recipe, name, generated / "dispatch.cc"):
-                objects.append(Path(scratch, f"{built_for}_{source.stem}.o"))
-                flags = [*recipe["COMPILE_FLAGS"], *sets[built_for]["flags"], f"-I{ROOT}", f"-I{scratch}"]
-                compiles[objects[-1]] = [*compiler, *flags, "-c", source, "-o", objects[-1]]
-            built.append(output / f"libkernels_{name}.so")
-            links.append([*compiler, *recipe["LINK_FLAGS"], "-shared", *objects, "-o", built[-1]])
+        sources = [generated / "dispatch.cc", *(path for each in recipe["SOURCES"] for path in KERNELS.glob(each))]
+        compiles, links = [], []
         try:
-            list(pool.map(subprocess.check_call, compiles.values()))
+            for name, target in recipe["INSTRUCTION_SETS"].items():
+                command = [*compiler, *recipe["COMPILE_FLAGS"], *target["flags"], f"-I{ROOT}", f"-I{scratch}"]
+                if target["machine"] and not (target["machine"] == platform.machine() and _is_known(command)):
+                    continue
+                objects = {source: Path(scratch, f"{name}_{source.stem}.o") for source in sorted(sources)}
+                compiles += [[*command, "-c", source, "-o", path] for source, path in objects.items()]
+                built.append(output / f"libkernels_{name}.so")
+                links.append([*compiler, *recipe["LINK_FLAGS"], "-shared", *objects.values(), "-o", built[-1]])
+            list(pool.map(subprocess.check_call, compiles))
             list(pool.map(subprocess.check_call, links))
         except FileNotFoundError:
             sys.exit(
@@ -50,13 +47,9 @@ def build(output: Path) -> list[Path]:
     return built
 
 
-def _sources(recipe: dict[str, Any], name: str, dispatcher: Path) -> list[tuple[Path, str]]:
-    """A library's sources, each with the instruction set that it is compiled for."""
-    base = recipe["INSTRUCTION_SETS"][name]["base"]
-    if not base:
-        return [(source, name) for source in (dispatcher, *(KERNELS / file for file in recipe["SOURCES"]))]
-    kept = [each for each in _sources(recipe, base, dispatcher) if each[0].name not in recipe["REPLACED_SOURCES"]]
-    return [*kept, (KERNELS / recipe["DOT_SOURCE"], name)]
+def _is_known(command: list[str]) -> bool:
+    """A compiler that is older than an instruction set refuses its flags, and the other sets are built without it."""
+    return not subprocess.run([*command, "-fsyntax-only", "-xc++", os.devnull]).returncode
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 # function that checks a call. To add a kernel, add an entry here and define `void Name(const NameArgs&, Team&)`.
 #
 # An argument is int, float, bool, an enum, or a contiguous tensor, `[mut ]ELEMENT[SIZE, ...][?]`:
-#   ELEMENT  f32, i32, i8, u8, or floats (float32, bfloat16 or float16, told apart at run time)
+#   ELEMENT  f32, f64, i32, i8, u8, or floats (float32, bfloat16 or float16, told apart at run time)
 #   SIZE     a number, a constant, or a name. A name must mean one size throughout a call; the kernel receives it.
 #   ?        it may be None
 # `require` lists Python conditions on the sizes and scalars.
@@ -15,13 +15,15 @@ constants:
   BLOCK_PANELS: 2 # A matrix holds a multiple of this many panels.
   PAGE_SIZE: 16 # Tokens in a page of the cache. A page of keys is one panel.
   GROUP: 64 # Inputs that share a rotation and, in int8, a scale.
-  BAND_ROWS: 96 # The most rows that meet an expert's weights in one task.
+  BAND_ROWS: 192 # The most rows that meet an expert's weights in one task.
   INPUT_GROUP_BYTES: 84 # sizeof(InputGroup)
   WEIGHT_GROUP_BYTES: 1056 # sizeof(WeightGroup)
   HALF: 32 # Values of a group that share an int4 scale, and the bytes of a group's int4 values.
   INT4_GROUP_BYTES: 544 # sizeof(Int4Group)
   MOST_HEAD_DIM: 512 # Kernels keep a head's values on the stack.
+  MOST_KEY_DIM: 1024 # And its keys.
   MOST_TAPS: 16 # And a convolution's inputs.
+  SAMPLED_AT_ONCE: 4096 # Logits of a row in one task.
 
 enums:
   # What becomes of a product. For the gated two, each panel holds 8 gate rows and then their 8 up rows.
@@ -36,14 +38,6 @@ ops:
       table: floats[entries, width]
       scale: float
       out: mut f32[capacity, width]
-
-  - name: gather_bytes
-    doc: Copies the rows that `indices` names, as they are.
-    args:
-      rows: i32[1]
-      indices: i32[capacity]
-      table: u8[entries, width]
-      out: mut u8[capacity, width]
 
   - name: gather_int8
     doc: As gather_rows, from a matrix of pack_int8, with the rotation undone.
@@ -134,7 +128,7 @@ ops:
       - (2 * count if interleave else first_row + count) <= panels * PANEL
 
   - name: round_int4
-    doc: Rotates rows and rounds them plainly to int4, as a checkpoint stores them.
+    doc: Rotates rows and rounds them to int4 with searched scales, as a checkpoint stores them.
     args:
       source: floats[count, width]
       signs: f32[GROUP]
@@ -174,39 +168,35 @@ ops:
       - (2 * count if interleave else first_row + count) <= panels * PANEL
 
   - name: quantize
-    doc: Rotates and quantises the inputs of linear_int8.
+    doc: Rotates and quantises the inputs of linear_int8 or linear_int4. With `norm`, it is first an rms_norm into `normed`.
     args:
       rows: i32[1]
       x: f32[capacity, width]
+      norm: f32[width]?
+      eps: float
+      normed: mut f32[capacity, width]?
       signs: f32[GROUP]
+      for_int4: bool
       out: mut u8[capacity, groups, INPUT_GROUP_BYTES]
     require:
-      - groups == -(-width // GROUP)
-
-  - name: quantize_for_int4
-    doc: Rotates and quantises the inputs of linear_int4.
-    args:
-      rows: i32[1]
-      x: f32[capacity, width]
-      signs: f32[GROUP]
-      out: mut u8[capacity, groups, INPUT_GROUP_BYTES]
-    require:
-      - groups == -(-width // GROUP)
+      - groups == -(-width // GROUP) and (norm is None) == (normed is None)
 
   - name: linear_float
     doc: >
       Multiplies rows by a matrix from pack_float, adds the bias and scales the result.
-      With `bands` from sort_pairs, each row meets its own expert's matrix.
+      With `bands` from sort_pairs, each row meets its own expert's matrix, and with `sources` row `r` is `x[sources[r]]`.
     args:
       rows: i32[1]
-      x: f32[capacity, depth]
+      x: f32[input_rows, depth]
       weight: floats[matrices, panels, depth, PANEL]
       bias: f32[matrices, panels, PANEL]?
       scale: float
       epilogue: Epilogue
       bands: i32[most_bands, 3]?
+      sources: i32[capacity]?
       out: mut f32[capacity, width]
     require:
+      - sources is not None or input_rows == capacity
       - panels % BLOCK_PANELS == 0 and (bands is not None or matrices == 1)
       - width * (1 if epilogue in (Epilogue.STORE, Epilogue.ADD) else 2) <= panels * PANEL
 
@@ -214,29 +204,33 @@ ops:
     doc: As linear_float, for rows from quantize and matrices from pack_int8.
     args:
       rows: i32[1]
-      x: u8[capacity, groups, INPUT_GROUP_BYTES]
+      x: u8[input_rows, groups, INPUT_GROUP_BYTES]
       weight: u8[matrices, panels, groups, WEIGHT_GROUP_BYTES]
       bias: f32[matrices, panels, PANEL]?
       scale: float
       epilogue: Epilogue
       bands: i32[most_bands, 3]?
+      sources: i32[capacity]?
       out: mut f32[capacity, width]
     require:
+      - sources is not None or input_rows == capacity
       - panels % BLOCK_PANELS == 0 and (bands is not None or matrices == 1)
       - width * (1 if epilogue in (Epilogue.STORE, Epilogue.ADD) else 2) <= panels * PANEL
 
   - name: linear_int4
-    doc: As linear_float, for rows from quantize_for_int4 and matrices from pack_int4.
+    doc: As linear_float, for rows from quantize and matrices from pack_int4.
     args:
       rows: i32[1]
-      x: u8[capacity, groups, INPUT_GROUP_BYTES]
+      x: u8[input_rows, groups, INPUT_GROUP_BYTES]
       weight: u8[matrices, panels, panel_bytes]
       bias: f32[matrices, panels, PANEL]?
       scale: float
       epilogue: Epilogue
       bands: i32[most_bands, 3]?
+      sources: i32[capacity]?
       out: mut f32[capacity, width]
     require:
+      - sources is not None or input_rows == capacity
       - panel_bytes == groups * INT4_GROUP_BYTES + 4 * PANEL
       - panels % BLOCK_PANELS == 0 and (bands is not None or matrices == 1)
       - width * (1 if epilogue in (Epilogue.STORE, Epilogue.ADD) else 2) <= panels * PANEL
@@ -304,7 +298,8 @@ ops:
   - name: rope_and_cache
     doc: >
       Norms queries and keys if it has the weights, turns their first `2 * pairs` values in place, and caches keys and
-      values. A token's page table starts at `page_tables[table_starts[token]]`.
+      values. A token's page table starts at `page_tables[table_starts[token]]`. formats/pages.h describes a page, whose
+      elements have `itemsize` bytes.
     args:
       rows: i32[1]
       positions: i32[capacity]
@@ -315,11 +310,11 @@ ops:
       key_norm: f32[head_dim]?
       eps: float
       qkv: mut f32[capacity, all_heads, head_dim]
-      keys: mut floats[pages, kv_heads, head_dim, PAGE_SIZE]
-      values: mut floats[pages, kv_heads, value_panels, PAGE_SIZE, PANEL]
+      itemsize: int
+      cache: mut u8[pages, kv_heads, page_bytes]
     require:
-      - keys.dtype == values.dtype != torch.bfloat16
-      - head_dim >= 2 * pairs and value_panels == -(-head_dim // PANEL) and all_heads > 2 * kv_heads
+      - itemsize in (1, 2, 4) and 2 * pairs <= head_dim <= MOST_HEAD_DIM and all_heads > 2 * kv_heads
+      - page_bytes == PAGE_SIZE * (itemsize * (head_dim + head_dim % 2 + head_dim + -head_dim % PANEL) + 8 * (itemsize < 4))
 
   - name: rope_and_cache_latent
     doc: >
@@ -336,15 +331,17 @@ ops:
       eps: float
       queries: f32[capacity, heads, query_dim]
       absorbed: f32[capacity, heads, rank]
-      latents: f32[capacity, key_dim]
-      joined: mut f32[capacity, heads, key_dim]
-      keys: mut floats[pages, 1, key_dim, PAGE_SIZE]
+      latents: f32[capacity, head_dim]
+      joined: mut f32[capacity, heads, head_dim]
+      itemsize: int
+      cache: mut u8[pages, kv_heads, page_bytes]
     require:
-      - keys.dtype != torch.bfloat16 and key_dim == rank + 2 * pairs <= 1024 and query_dim >= 2 * pairs
+      - itemsize in (2, 4) and kv_heads == 1 and head_dim == rank + 2 * pairs <= MOST_KEY_DIM and query_dim >= 2 * pairs
+      - page_bytes == PAGE_SIZE * (itemsize * (head_dim + head_dim % 2) + 8 * (itemsize < 4))
 
   - name: attend
     doc: >
-      Causal attention of the first `heads` of each token's heads over its sequence's pages. Without `values`, each key
+      Causal attention of the first `heads` of each token's heads over its sequence's pages. In a latent cache, each key
       starts with its value. A `window` or `soft_cap` of 0 is none. `partials` is scratch space. `lse` takes the
       log-sum-exp of each head's scores. No page that lies wholly before a window is read.
     args:
@@ -353,8 +350,9 @@ ops:
       table_starts: i32[capacity]
       page_tables: i32[table_entries]
       queries: f32[capacity, all_heads, head_dim]
-      keys: floats[pages, kv_heads, head_dim, PAGE_SIZE]
-      values: floats[pages, kv_heads, value_panels, PAGE_SIZE, PANEL]?
+      itemsize: int
+      cache: u8[pages, kv_heads, page_bytes]
+      is_latent: bool
       scale: float
       window: int
       soft_cap: float
@@ -362,9 +360,9 @@ ops:
       out: mut f32[capacity, heads, value_dim]
       lse: mut f32[capacity, heads]?
     require:
-      - keys.dtype != torch.bfloat16 and heads <= all_heads and heads % kv_heads == 0
-      - value_dim <= head_dim and value_dim <= MOST_HEAD_DIM
-      - values is None or (values.dtype == keys.dtype and value_panels == -(-value_dim // PANEL))
+      - itemsize in (1, 2, 4) and heads <= all_heads and heads % kv_heads == 0
+      - value_dim <= head_dim <= MOST_KEY_DIM and value_dim <= MOST_HEAD_DIM
+      - page_bytes >= PAGE_SIZE * itemsize * (head_dim + (0 if is_latent else value_dim + -value_dim % PANEL))
 
   - name: convolve
     doc: >
@@ -400,6 +398,31 @@ ops:
       out: mut f32[capacity, heads, value_dim]
     require:
       - width == 2 * key_heads * key_dim + heads * value_dim and heads % key_heads == 0 and key_dim <= MOST_HEAD_DIM
+
+  - name: sample
+    doc: >
+      Draws a token from each row of logits, or -1 if they are not finite. A row of `draws` is the temperature, top-k,
+      top-p, noise and min-p. With a negative temperature, the row is left alone.
+    args:
+      rows: i32[1]
+      logits: f32[capacity, vocabulary]
+      draws: f64[capacity, 5]
+      scratch: mut f32[capacity, 2, stretches]
+      tokens: mut i32[capacity]
+    require:
+      - stretches == -(-vocabulary // SAMPLED_AT_ONCE)
+
+  - name: first_touch
+    doc: Fills `out` from `source` or with zeros. Each thread writes the stretch that it reads in a product.
+    args:
+      source: u8[bytes]?
+      out: mut u8[bytes]
+
+  - name: multiply_bytes
+    doc: Each task makes that many int8 products as fast as they can be made, to measure their rate.
+    args:
+      products: int
+      out: mut i32[tasks]
 
   - name: read_memory
     doc: Sums each block of memory as fast as it can be read, to measure bandwidth.

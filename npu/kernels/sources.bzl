@@ -1,28 +1,10 @@
-"""What the CPU kernels are built from, and how. Bazel loads this file, and the wheel's build hook runs it as Python."""
+"""How the CPU kernels are compiled. Bazel loads this file, and the wheel's build hook runs it as Python."""
 
 SOURCES = [
-    "attention.cc",
-    "bandwidth.cc",
-    "experts.cc",
     "library.cc",
-    "linear_float.cc",
-    "linear_int4.cc",
-    "linear_int8.cc",
-    "pack_int4.cc",
-    "pack_int8.cc",
-    "recurrent.cc",
-    "rope.cc",
-    "rows.cc",
-    "thread_pool.cc",
+    "ops/*.cc",
+    "threads/*.cc",
 ]
-
-# An instruction set with a base takes that set's objects, with DOT_SOURCE compiled in place of these.
-REPLACED_SOURCES = [
-    "linear_int4.cc",
-    "linear_int8.cc",
-]
-
-DOT_SOURCE = "linear_dot.cc"
 
 COMPILE_FLAGS = [
     "-std=c++17",
@@ -39,26 +21,16 @@ COMPILE_FLAGS = [
 
 LINK_FLAGS = ["-pthread"]
 
+_AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+
+def _instruction_set(folder, machine, flags):
+    return {"flags": ["-DTREADLE_ISA=" + folder] + flags, "machine": machine}
+
 # One library for each, so that no function can be linked into a library for processors that cannot run it.
 INSTRUCTION_SETS = {
-    "arm_dotprod": {
-        "base": "portable",
-        "flags": ["-march=armv8.2-a+dotprod"],
-        "machine": "aarch64",
-    },
-    "avx2": {
-        "base": None,
-        "flags": ["-mavx2", "-mfma", "-mf16c"],
-        "machine": "x86_64",
-    },
-    "avx512_vnni": {
-        "base": "avx2",
-        "flags": ["-mfma", "-mf16c", "-mavx512bw", "-mavx512vl", "-mavx512vnni"],
-        "machine": "x86_64",
-    },
-    "portable": {
-        "base": None,
-        "flags": [],
-        "machine": None,
-    },
+    "arm_dotprod": _instruction_set("neon", "aarch64", ["-march=armv8.2-a+dotprod"]),
+    "avx2": _instruction_set("avx2", "x86_64", _AVX2),
+    "avx512_vnni": _instruction_set("avx512", "x86_64", _AVX2 + ["-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]),
+    "avx_vnni": _instruction_set("avx_vnni", "x86_64", _AVX2 + ["-mavxvnni"]),
+    "portable": _instruction_set("portable", None, []),
 }

@@ -10,7 +10,7 @@ V2 = {"proc/self/cgroup": "0::/pod/job\n"}
 
 def machine(root, files):
     for name, text in {"proc/meminfo": "MemTotal: 64 kB\nMemAvailable: 8 kB\n", **files}.items():
-        path = root / (name if name.startswith("proc") else f"sys/fs/cgroup/{name}")
+        path = root / (name if name.startswith(("proc", "sys")) else f"sys/fs/cgroup/{name}")
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
     return root
@@ -36,6 +36,16 @@ def machine(root, files):
 def test_cpus(tmp_path, monkeypatch, files, cpus):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
     assert host.allowed_cpus(machine(tmp_path, files)) == cpus
+
+
+def test_cores_and_nodes(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1, 2, 4, 5, 7})
+    assert (host.allowed_cores(machine(tmp_path, V2)), host.numa_nodes(tmp_path)) == (6, [])
+    files = {f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 4},{n % 4 + 4}\n" for n in range(8)}
+    nodes = enumerate(["0-1,4-5\n", "2-3,6-7\n", "\n"])
+    machine(tmp_path, files | {f"sys/devices/system/node/node{n}/cpulist": cpus for n, cpus in nodes})
+    assert (host.allowed_cores(tmp_path), host.numa_nodes(tmp_path)) == (4, [{0, 1, 4, 5}, {2, 7}])
+    assert host.allowed_cores(machine(tmp_path, {"cpu.max": "300000 100000"})) == 3
 
 
 @pytest.mark.parametrize(

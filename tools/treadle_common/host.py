@@ -16,6 +16,19 @@ def allowed_cpus(root: Path = Path("/")) -> int:
     return cpus
 
 
+def allowed_cores(root: Path = Path("/")) -> int:
+    """As `allowed_cpus`, but CPUs that are hardware threads of one core count once."""
+    cpus, top = os.sched_getaffinity(0), root / "sys/devices/system/cpu"
+    cores = {min(_cpu_list(top / f"cpu{cpu}/topology/thread_siblings_list") | {cpu}) for cpu in cpus}
+    return min(len(cores), allowed_cpus(root))
+
+
+def numa_nodes(root: Path = Path("/")) -> list[set[int]]:
+    """The CPUs of the affinity mask, by node."""
+    nodes = (_cpu_list(path) & os.sched_getaffinity(0) for path in root.glob("sys/devices/system/node/node*/cpulist"))
+    return sorted(filter(None, nodes), key=min)
+
+
 def available_memory(root: Path = Path("/")) -> int:
     """The bytes that can be allocated without swapping or passing a cgroup limit."""
     available = _field(root / "proc/meminfo", "MemAvailable:") * 1024
@@ -40,6 +53,12 @@ def _cgroups(controller: str, root: Path) -> Iterator[Path]:
             # A v1 mount is named for its controllers, in any order.
             mounts = [each for each in top.glob("*") if controller in each.name.split(",")] if controllers else [top]
             yield from (mount / folder for mount in mounts for folder in (group, *group.parents))
+
+
+def _cpu_list(path: Path) -> set[int]:
+    """Such as `0-3,8`."""
+    spans = (span.split("-") for word in _words(path) for span in word.split(","))
+    return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
 
 
 def _words(path: Path) -> list[str]:

@@ -4,7 +4,7 @@ from treadle_codegen.kernel_ops.schema import Op, Scalar, Schema, Tensor, camel_
 
 _BANNER = "// Generated from ops.yaml. Do not edit."
 _SCALARS = {"int": "int64_t", "float": "float", "bool": "bool"}
-_ELEMENTS = {"f32": "float", "i32": "int32_t", "i8": "int8_t", "u8": "uint8_t"}
+_ELEMENTS = {"f32": "float", "f64": "double", "i32": "int32_t", "i8": "int8_t", "u8": "uint8_t"}
 
 
 def header(schema: Schema) -> str:

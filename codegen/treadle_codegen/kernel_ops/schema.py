@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 SCALARS = ("int", "float", "bool")
-ELEMENTS = ("f32", "i32", "i8", "u8", "floats")
+ELEMENTS = ("f32", "f64", "i32", "i8", "u8", "floats")
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
 _TENSOR = re.compile(r"(?P<mutable>mut )?(?P<element>\w+)\[(?P<shape>[\w, ]+)\](?P<optional>\?)?")

@@ -8,6 +8,8 @@ import torch
 
 from npu.tests import tiny
 from treadle import LLM, Sampling, UserError
+from treadle.backends.cpu.sampling import Sampler
+from treadle.backends.step import Result
 from treadle.config.options import Options
 from treadle.engine.drafting import model as drafting
 from treadle.runtime import export
@@ -92,6 +94,7 @@ def test_mtp_drafts_against_transformers(folders, monkeypatch, backend):
     from transformers.modeling_layers import MtpModel
 
     seen, draft = [], drafting.ModelDrafter.draft
+    monkeypatch.setattr(Sampler, "result", lambda self, draws: Result(self._logits[: len(draws)]))
     monkeypatch.setattr(drafting, "sample", lambda logits, _: seen[-1][1].append(logits.copy()) or int(logits.argmax()))
 
     def spy(self, batch):

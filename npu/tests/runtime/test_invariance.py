@@ -8,7 +8,8 @@ import pytest
 
 from npu.tests import tiny
 from treadle import LLM, Sampling
-from treadle.backends.step import Recurrent
+from treadle.backends.cpu.sampling import Sampler
+from treadle.backends.step import Recurrent, Result
 from treadle.engine.sampling.sampler import sample
 from treadle.runtime import requests
 from treadle.runtime.memory import sequence_bytes
@@ -43,6 +44,7 @@ def probe(monkeypatch):
         seen.clear()
         return llm.generate([*others, PROMPT], [OTHER] * len(others) + [PROBE])[-1].token_ids, list(seen)
 
+    monkeypatch.setattr(Sampler, "result", lambda self, draws: Result(self._logits[: len(draws)]))
     monkeypatch.setattr(requests, "sample", spy)
     monkeypatch.setattr(host, "allowed_cpus", lambda: 8)
     return run

@@ -36,7 +36,7 @@ class Precision:
         # The CPU kernels leave narrower weights as they are, which is exact.
         own = torch.float32 if self._on_cpu else torch.bfloat16 if is_fp8 else stored
         self.dtype: torch.dtype = own if settings.dtype == "auto" else getattr(torch, settings.dtype)
-        self.cache_dtype = torch.float16 if self._on_cpu and settings.dtype != "float32" else self.dtype
+        self.cache_dtype = _cache_dtype(settings) or self.dtype
         self._held = stored if settings.backend == "cpu" and self.dtype == torch.float32 and not is_fp8 else self.dtype
         self._exact = torch.float32 if settings.backend == "cuda" else self._held
         self.name = dtype_name(self._held) if self.quant == "none" else self.quant
@@ -72,6 +72,17 @@ class Precision:
         for cache in sorted(caches, key=lambda cache: isinstance(cache.state, Recurrent)):
             sizes[cache.state] += cache.block_bytes(self.cache_dtype)
         return dict(sizes)
+
+
+def _cache_dtype(settings: Settings) -> torch.dtype | None:
+    """None is that of the weights. The CPU kernels multiply 16-bit integers twice as fast as any float."""
+    if settings.kv_cache_dtype == "int8":
+        if settings.backend != "cpu":
+            raise UserError(f"the {settings.backend} backend has no int8 cache; leave --kv-cache-dtype out")
+        return torch.int8
+    if settings.device != "cpu" or settings.dtype == "float32":
+        return None
+    return torch.int16 if settings.backend == "cpu" else torch.float16
 
 
 def dtype_name(dtype: torch.dtype) -> str:

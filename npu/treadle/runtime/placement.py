@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from treadle.backends.interface import AnyBackend
+from treadle.backends.operands import LatentHeads
 from treadle.backends.step import Limits, State
 from treadle.model.spec import Spec
 from treadle.runtime.memory import Precision, context_for, dtype_name, sequence_bytes, share_cache
@@ -48,8 +49,7 @@ class Placement:
 
 
 def threads_for(requested: int | None) -> int:
-    allowed = host.allowed_cpus()
-    return int(min(requested or allowed, allowed))
+    return int(min(requested or host.allowed_cores(), host.allowed_cpus()))
 
 
 def place(models: Sequence[tuple[Spec, Precision]], settings: Settings, where: RankInfo) -> Placement:
@@ -63,6 +63,10 @@ def place(models: Sequence[tuple[Spec, Precision]], settings: Settings, where: R
             f"{_format_bytes(memory)} is available; use {cure}a smaller model"
         )
     block_bytes = precision.block_bytes(cache for each, _ in models for cache in each.state())
+    if settings.kv_cache_dtype == "int8" and any(
+        isinstance(c, LatentHeads) for each, _ in models for c in each.state()
+    ):
+        raise UserError("--kv-cache-dtype int8 is not implemented for latent attention, whose cache is small already")
     context = context_for(settings, spec)
     if device.type == "cpu":
         whole = len(block_bytes) * sequence_bytes(block_bytes, context, settings.max_step_tokens)
@@ -71,7 +75,7 @@ def place(models: Sequence[tuple[Spec, Precision]], settings: Settings, where: R
         usual = max(int(memory * settings.memory_fraction) - weight_bytes, 0)
     if (budget := settings.kv_cache_bytes or usual) > spare:
         raise UserError(f"--kv-cache-bytes {budget} is more than the {_format_bytes(spare)} of memory that is left")
-    threads = threads_for(settings.threads or max(host.allowed_cpus() // where.on_cpus, 1))
+    threads = threads_for(settings.threads or max(host.allowed_cores() // where.on_cpus, 1))
     limits = share_cache(block_bytes, budget, context, settings)
     return Placement(device, threads, precision, limits, weight_bytes, precision.active_bytes(spec), block_bytes)
 

@@ -1,74 +1,84 @@
-load("@rules_cc//cc:defs.bzl", "cc_binary")
+load("@rules_cc//cc:defs.bzl", "cc_test")
 load("//npu/kernels:defs.bzl", "kernel_libraries")
-load("//npu/kernels:sources.bzl", "COMPILE_FLAGS", "INSTRUCTION_SETS", "LINK_FLAGS")
+load("//npu/kernels:sources.bzl", "COMPILE_FLAGS", "INSTRUCTION_SETS")
 load("//tools/bazel:pytest.bzl", "pytest_test")
 
-EMULATED = [
-    "arm_dotprod",
-    "avx512_vnni",
+KERNEL_TESTS = [
+    "test_kernels.py",
+    "test_sampling.py",
 ]
-
-X86 = ["@platforms//cpu:x86_64"]
-
-# The AVX2 library, with the other set's products in place of its own.
-[
-    cc_binary(
-        name = "emulated/libkernels_{}.so".format(name),
-        testonly = True,
-        srcs = [
-            "as_{}.h".format(name),
-            "//npu/kernels:dot_source",
-            "//npu/kernels:headers",
-        ],
-        copts = COMPILE_FLAGS + INSTRUCTION_SETS["avx2"]["flags"] + [
-            "-include",
-            "{}/as_{}.h".format(
-                package_name(),
-                name,
-            ),
-        ],
-        linkopts = LINK_FLAGS,
-        linkshared = True,
-        target_compatible_with = X86,
-        deps = [
-            "//npu/treadle/backends:kernel_libraries_avx2_objects",
-            "@simde",
-        ],
-    )
-    for name in EMULATED
-]
-
-pytest_test(
-    name = "emulated_test",
-    timeout = "long",
-    srcs = ["test_emulated.py"],
-    data = ["emulated/libkernels_{}.so".format(name) for name in EMULATED],
-    deps = ["//npu/treadle/backends"],
-)
 
 pytest_test(
     name = "kernels_test",
-    srcs = ["test_kernels.py"],
-    deps = ["//npu/treadle/backends"],
+    srcs = KERNEL_TESTS + ["test_threads.py"],
+    deps = ["//npu/tests:tiny"],
 )
 
+# Instruction sets that few build machines have, with SIMDe's stand-ins for their intrinsics.
+kernel_libraries(
+    name = "emulated_libraries",
+    testonly = True,
+    extra_flags = ["-O1"],
+    extra_srcs = glob(["as_*.h"]),
+    folder = "emulated",
+    instruction_sets = {
+        name: {
+            "flags": INSTRUCTION_SETS["avx2"]["flags"][1:] + [
+                INSTRUCTION_SETS[name]["flags"][0],
+                "-include",
+                "{}/as_{}.h".format(
+                    package_name(),
+                    name,
+                ),
+            ],
+            "machine": "x86_64",
+        }
+        for name in [
+            "arm_dotprod",
+            "avx_vnni",
+        ]
+    },
+    deps = ["@simde"],
+)
+
+# The narrowest vectors and the widest.
 kernel_libraries(
     name = "sanitized_libraries",
     testonly = True,
     extra_flags = [
         "-O1",
+        "-DTREADLE_UNROLL=",
         "-fsanitize=address",
     ],
     folder = "sanitized",
+    instruction_sets = {name: INSTRUCTION_SETS[name] for name in [
+        "avx512_vnni",
+        "portable",
+    ]},
 )
 
 pytest_test(
-    name = "sanitized_kernels_test",
+    name = "other_builds_test",
     timeout = "long",
-    srcs = ["test_sanitized_kernels.py"],
-    data = [
-        "test_kernels.py",
+    srcs = ["test_other_builds.py"],
+    data = KERNEL_TESTS + [
+        ":emulated_libraries",
         ":sanitized_libraries",
     ],
-    deps = ["//npu/treadle/backends"],
+    deps = [
+        "//npu/treadle/backends",
+        "//npu/treadle/engine",
+    ],
+)
+
+cc_test(
+    name = "thread_pool_test",
+    srcs = [
+        "thread_pool_test.cc",
+        "//npu/kernels:threads",
+    ],
+    copts = COMPILE_FLAGS + ["-fsanitize=thread"],
+    linkopts = ["-fsanitize=thread"],
+    tags = ["cpu"],
+    deps = ["@googletest//:gtest_main"],
 )

@@ -24,10 +24,11 @@ class Formats(NamedTuple):
 
 FLOAT, INT8, INT4 = (
     Formats(None, torch.float32),
-    Formats(int8.Int8Weight, torch.float16),
-    Formats(int4.Int4Weight, torch.float16),
+    Formats(int8.Int8Weight, torch.int16),
+    Formats(int4.Int4Weight, torch.int16),
 )
-STATES = [*map(Paged, (0, 1, 37, 128, 129, 130)), Recurrent()]
+INT8_CACHE = Formats(None, torch.int8)
+STATES = [*map(Paged, (0, 1, 37, 130, 256, 257)), Recurrent()]
 
 
 @pytest.fixture(autouse=True, params=supported_instruction_sets())
@@ -53,7 +54,7 @@ def on_both(formats, build, inputs, steps=None, threads=3):
     tokens = max(len(step.token_ids) for step in steps)
     pages = max(max(step.table(0)[1]) for step in steps) + 1
     setup = Setup(Limits(tokens, 4, 1024, dict.fromkeys(STATES, pages)), cache_dtype=formats.cache, threads=threads)
-    backends = CpuBackend(setup), ReferenceBackend(setup)
+    backends = CpuBackend(setup), ReferenceBackend(Setup(setup.limits))
     for backend in backends:
         backend.format = formats.matrices
     return [run(backend, build, inputs, steps) for backend in backends]
@@ -133,8 +134,8 @@ def test_int8_products_are_exact_at_the_extremes(size):
     out = torch.zeros(rows, rows)
     kernels.run(
         ops.quantize_and_pack(x, int8.SIGNS, 0, False, weights),
-        ops.quantize(count, x, int8.SIGNS, inputs),
-        ops.linear_int8(count, inputs, weights[None], None, 1.0, ops.Epilogue.STORE, None, out),
+        ops.quantize(count, x, None, 0.0, None, int8.SIGNS, False, inputs),
+        ops.linear_int8(count, inputs, weights[None], None, 1.0, ops.Epilogue.STORE, None, None, out),
     )
     # The same bytes, multiplied in float64.
     input_values = inputs[..., :64].view(torch.int8).double() * inputs[..., 64:68].view(torch.float32)
@@ -157,7 +158,8 @@ def test_int4_products_are_exact_at_the_extremes(size, rows):
     ours, _ = on_both(INT4, lambda b: lambda _, x: b.linear(x, b.matrix(layout, [[Projection(weight)]])), x[:rows])
     # The inputs' bytes, multiplied in float64.
     inputs = torch.zeros(rows, 2, ops.INPUT_GROUP_BYTES, dtype=torch.uint8)
-    Kernels(1).run(ops.quantize(torch.tensor([rows], dtype=torch.int32), x[:rows], int8.SIGNS, inputs))
+    count = torch.tensor([rows], dtype=torch.int32)
+    Kernels(1).run(ops.quantize(count, x[:rows], None, 0.0, None, int8.SIGNS, False, inputs))
     input_values = inputs[..., :64].view(torch.int8).double() * inputs[..., 64:68].view(torch.float32)
     weight_values = levels * scales[..., torch.arange(64) // 2 % 2].double() * weight.units[0]
     exact = input_values.flatten(1) @ weight_values.flatten(1).T
@@ -166,7 +168,7 @@ def test_int4_products_are_exact_at_the_extremes(size, rows):
 
 @pytest.mark.parametrize("size", [0, 1e-20, 1, 1e20])
 @pytest.mark.parametrize("width", [1, 64, 200])
-def test_plain_int4_rounding_is_as_torch_defines_it(size, width):
+def test_int4_rounding_with_no_data_is_as_torch_defines_it(size, width):
     weights = torch.randn(3, 19, width) * size
     weights[0, :, 64:128] /= 1000  # A group too small for the row's unit.
     ours, reference = KERNELS[int4.Int4Weight].quantize_weights(Kernels(2), weights), int4.Int4Weight.quantize(weights)
@@ -297,38 +299,42 @@ def paged_steps(lengths, chunks):
     return steps
 
 
-def attention(heads, norms=None):
-    frequencies = 1000 ** -torch.linspace(0, 1, heads.dim // 2)
+def attention(heads, norms=None, magnitude=1.1, frequencies=None):
+    frequencies = 1000 ** -torch.linspace(0, 1, heads.dim // 2) if frequencies is None else frequencies
 
     def build(b):
         cache = b.cache(heads)
+        for tensor in cache.tensors:
+            tensor.view(torch.uint8).fill_(255)
         return lambda batch, qkv: b.attend(
-            batch, b.write_cache(batch, qkv, b.rope_angles(batch, frequencies, 1.1), cache, norms), cache
+            batch, b.write_cache(batch, qkv, b.rope_angles(batch, frequencies, magnitude), cache, norms), cache
         )[0]
 
     return build
 
 
-@pytest.mark.parametrize("formats", [FLOAT, INT8], ids=["float32", "float16"])
-@pytest.mark.parametrize(("queries", "kv", "dim"), [(1, 1, 2), (9, 3, 64), (4, 2, 20), (7, 1, 38), (2, 2, 128)])
+@pytest.mark.parametrize("formats", [FLOAT, INT8], ids=["float32", "int16"])
+@pytest.mark.parametrize(
+    ("queries", "kv", "dim"), [(1, 1, 2), (9, 3, 64), (4, 2, 20), (7, 1, 38), (2, 2, 128), (26, 2, 7)]
+)
 def test_attention(formats, queries, kv, dim):
-    lengths = [262, PAGE_SIZE + 1, 129]
+    lengths = [262, PAGE_SIZE + 1, 257]
     qkv = torch.randn(sum(lengths), (queries + 2 * kv) * dim)
-    steps = paged_steps(lengths, [1, 15, 111, 1, 1, 127, 1, 2, 3])
+    steps = paged_steps(lengths, [1, 15, 111, 1, 127, 1, 1, 2, 3])
     ours, reference = on_both(formats, attention(Heads(queries, kv, dim, dim**-0.5)), qkv, steps)
     torch.testing.assert_close(ours, reference, atol=2e-5 if formats is FLOAT else 2e-3, rtol=0)
 
 
-@pytest.mark.parametrize(("window", "soft_cap"), [(1, 0), (37, 2.5), (128, 0), (129, 30)])
+@pytest.mark.parametrize(("window", "soft_cap"), [(1, 0), (37, 2.5), (256, 0), (257, 30)])
 def test_attention_with_a_window_a_cap_and_head_norms(window, soft_cap):
     norms = Norm(torch.randn(12), 1e-5), Norm(torch.randn(12), 1e-5)
     build = attention(Heads(2, 1, 12, 0.7, window, soft_cap), norms)
-    results = on_both(FLOAT, build, torch.randn(400, 48), paged_steps([300, 100], [130, 1, 1, 150, 1, 2, 1]))
+    results = on_both(FLOAT, build, torch.randn(640, 48), paged_steps([540, 100], [258, 1, 1, 260, 1, 2, 1]))
     torch.testing.assert_close(*results, atol=5e-5, rtol=0)
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
-@pytest.mark.parametrize("formats", [FLOAT, INT8], ids=["float32", "float16"])
+@pytest.mark.parametrize("formats", [FLOAT, INT8], ids=["float32", "int16"])
 def test_latent_attention(formats, interleaved):
     heads, norm = LatentHeads(5, rank=21, rotary_dim=6, scale=0.2, interleaved=interleaved), Norm(torch.randn(21), 1e-6)
     projections = [Projection(torch.randn(width, 9) / 3) for width in (5 * 11, 5 * 21, 27)]
@@ -336,7 +342,7 @@ def test_latent_attention(formats, interleaved):
     def build(b):
         cache, matrices = b.cache(heads), [matrix(b, projection, exact=True) for projection in projections]
         for tensor in cache.tensors:
-            tensor.fill_(torch.nan)  # As an earlier request might have left it.
+            tensor.view(torch.uint8).fill_(255)  # NaN, as an earlier request might have left it.
 
         def attend(batch, x):
             inputs = [b.linear(x, each) for each in matrices]
@@ -345,16 +351,37 @@ def test_latent_attention(formats, interleaved):
 
         return attend
 
-    results = on_both(formats, build, torch.randn(170, 9), paged_steps([150, 20], [3, 130, 1, 1, 15]))
+    results = on_both(formats, build, torch.randn(300, 9), paged_steps([280, 20], [3, 260, 1, 1, 15]))
     torch.testing.assert_close(*results, atol=2e-5 if formats is FLOAT else 3e-3, rtol=0)
 
 
-@pytest.mark.parametrize("size", [0, 1e-6, 1e6])
-def test_a_float16_cache_rounds_and_saturates_as_torch_does(size):
-    qkv = torch.randn(40, 3 * 32) * size
-    qkv[:, :32] = 0  # Equal scores, so that the output is the mean of the cached values.
-    ours, reference = on_both(INT8, attention(Heads(1, 1, 32, 1.0)), qkv, paged_steps([40], [40]))
-    torch.testing.assert_close(ours, reference, atol=min(size, 65504) * 1e-5, rtol=0)
+@pytest.mark.parametrize("size", [0, 1e-12, 1e12])
+@pytest.mark.parametrize("dim", [32, 512])
+def test_an_int16_cache_holds_any_size_and_no_sum_overflows(size, dim):
+    """All the weight of a key, a query or a value lies on one dimension, or evenly on all."""
+    for pattern in torch.ones(dim), torch.eye(dim)[-1]:
+        qkv = torch.cat([pattern / dim**0.5, pattern, pattern * size]) * torch.ones(270, 1)
+        qkv[::3, dim:] *= -1
+        build = attention(Heads(1, 1, dim, 1.0), magnitude=1, frequencies=torch.zeros(1))
+        ours, reference = on_both(INT8, build, qkv, paged_steps([270], [270]))
+        torch.testing.assert_close(ours, reference, atol=size * 4e-3 + 1e-18, rtol=0)
+
+
+def test_an_int8_cache_is_not_spoilt_by_a_loud_dimension_of_the_keys():
+    qkv = torch.randn(300, 3 * 64)
+    qkv[:, 64 + 5] += 60
+    build = attention(Heads(1, 1, 64, 1 / 8), frequencies=torch.zeros(1))
+    ours, reference = on_both(INT8_CACHE, build, qkv, paged_steps([300], [300]))
+    assert (ours - reference).norm() < 0.04 * reference.norm()
+
+
+@pytest.mark.parametrize("formats", [FLOAT, INT8, INT8_CACHE], ids=["float32", "int16", "int8"])
+@pytest.mark.parametrize("place", [0, 1, 2], ids=["query", "key", "value"])
+def test_attention_passes_nan_on_to_its_own_sequence_only(formats, place):
+    qkv = torch.randn(6, 3 * 8)
+    qkv[2, 8 * place] = torch.nan
+    ours, _ = on_both(formats, attention(Heads(1, 1, 8, 1.0)), qkv, paged_steps([3, 3], [1, 1, 1]))
+    assert ours.isfinite().all(1).tolist() == [True] * 4 + [False, True]
 
 
 def test_attention_with_huge_scores():
@@ -362,12 +389,13 @@ def test_attention_with_huge_scores():
     torch.testing.assert_close(*on_both(FLOAT, attention(Heads(1, 1, 8, 1.0)), qkv, paged_steps([200], [200])))
 
 
+@pytest.mark.parametrize("formats", [FLOAT, INT8, INT8_CACHE], ids=["float32", "int16", "int8"])
 @pytest.mark.parametrize(("threads", "window"), [(1, 0), (2, 130), (7, 0)])
-def test_attention_gives_the_same_bits_however_it_is_divided(threads, window):
-    qkv, build = torch.randn(300, 5 * 24), attention(Heads(3, 1, 24, 0.2, window))
-    whole, _ = on_both(INT8, build, qkv, paged_steps([300], [300]), threads=1)
-    pieces, _ = on_both(INT8, build, qkv, paged_steps([300], [1] * 20 + [107, 2, 125, 1, 3, 2] + [1] * 40), threads)
-    assert torch.equal(whole, pieces)
+def test_attention_gives_the_same_bits_however_it_is_divided(formats, threads, window):
+    qkv, build = torch.randn(540, 5 * 24), attention(Heads(3, 1, 24, 0.2, window))
+    whole, _ = on_both(formats, build, qkv, paged_steps([540], [540]), threads=1)
+    chunks = [1] * 18 + [237, 2, 253, 1, 3, 2] + [1] * 24
+    assert torch.equal(on_both(formats, build, qkv, paged_steps([540], chunks), threads)[0], whole)
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,9 @@ class Checker:
     def f32(self, name: str, tensor: torch.Tensor, shape: Shape) -> int:
         return self._address(name, tensor, shape, (torch.float32,))
 
+    def f64(self, name: str, tensor: torch.Tensor, shape: Shape) -> int:
+        return self._address(name, tensor, shape, (torch.float64,))
+
     def i32(self, name: str, tensor: torch.Tensor, shape: Shape) -> int:
         return self._address(name, tensor, shape, (torch.int32,))
 

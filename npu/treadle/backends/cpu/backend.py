@@ -11,9 +11,10 @@ from torch import Tensor
 from treadle.backends.cpu import _bindings as ops
 from treadle.backends.cpu import abi
 from treadle.backends.cpu.batch import CpuBatch
-from treadle.backends.cpu.library import Kernels, Program
+from treadle.backends.cpu.library import TUNED, Kernels, Program
 from treadle.backends.cpu.memory import BufferPool, reserve
 from treadle.backends.cpu.packing import KERNELS, Packer
+from treadle.backends.cpu.sampling import Sampler
 from treadle.backends.interface import Backend, RowsFunction, Setup
 from treadle.backends.operands import (
     Angles,
@@ -33,6 +34,7 @@ from treadle.backends.operands import (
     Table,
 )
 from treadle.backends.step import PAGE_SIZE, Result, RunStep, Step
+from treadle.weights.formats import Int4Weight
 from treadle_common.errors import UserError
 
 _GATES = {"silu": ops.Epilogue.SILU_GATED, "gelu": ops.Epilogue.GELU_GATED}
@@ -56,53 +58,58 @@ class Buffer:
 class CpuBackend(Backend[Buffer, CpuBatch]):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
+        if self.cache_dtype not in (torch.float32, torch.int16, torch.int8):
+            raise ValueError(f"the CPU kernels have no {self.cache_dtype} cache")
         self._kernels = Kernels(threads := setup.threads)
         self._packer = Packer(self._kernels, self.dtype)
         self._eager = eager = setup.exe_mode == "eager"
         self._recording: list[abi.Call | Callable[[], None]] = []
+        self._last_norm: tuple[abi.Call, Tensor, Norm] | None = None
         self._buffers = BufferPool()
         self._attention_scratch = reserve((1 << 22,), torch.float32)
-        self.is_tuned = self._kernels.instruction_set == "avx2"
+        self.is_tuned = self._kernels.instruction_set in TUNED
         kernels = f"{self._kernels.instruction_set} kernels" + ("" if self.is_tuned else " (not tuned for speed)")
         self.description = f"cpu, {kernels}, {threads} thread{'s' * (threads > 1)}" + (", eager" if eager else "")
 
     def matrix(self, layout: Layout, stack: Iterable[Sequence[Projection]]) -> Matrix:
         return self._packer.pack(layout, stack)
 
+    def adopt(self, matrix: Matrix) -> Matrix:
+        return self._packer.adopt(matrix)
+
     def _blocks(self, spec: CacheSpec, count: int) -> tuple[Tensor, ...]:
         if isinstance(spec, SlotSpec):
             return (reserve((count, *spec.shape), torch.float32),)
-        dtype = self.cache_dtype
         _check_head(spec.dim if isinstance(spec, Heads) else max(spec.rank, spec.rotary_dim))
-        if isinstance(spec, LatentHeads):
-            return (reserve((count, 1, spec.rank + spec.rotary_dim, PAGE_SIZE), dtype),)
-        keys = reserve((count, spec.kv, spec.dim, PAGE_SIZE), dtype)
-        return keys, reserve((count, spec.kv, -(-spec.dim // ops.PANEL), PAGE_SIZE, ops.PANEL), dtype)
+        keys, values = (spec.dim, spec.dim) if isinstance(spec, Heads) else (spec.rank + spec.rotary_dim, 0)
+        # As kernels/formats/pages.h lays it out.
+        padded, size = keys + keys % 2 + values + -values % ops.PANEL, self.cache_dtype.itemsize
+        return (reserve((count, spec.kv, PAGE_SIZE * (padded * size + 8 * (size < 4))), torch.uint8),)
 
     def prepare(self, forward: Callable[[CpuBatch], Buffer]) -> RunStep:
-        batch, kernels = CpuBatch(self.limits), self._kernels
+        batch, kernels, sampler = CpuBatch(self.limits), self._kernels, Sampler(self.limits.tokens)
 
-        def run_eagerly(step: Step) -> Result:
-            batch.fill(step)
-            return Result(forward(batch).data.numpy()[: len(step.output_rows)])
+        def emit_all() -> None:
+            logits = forward(batch)
+            self._emit(sampler.call(batch.outputs, logits.data))
 
-        if self._eager:
-            return run_eagerly
-        logits = forward(batch).data.numpy()
-        stretches: list[Callable[[], None]] = []
+        stretches: list[Callable[[], object]] = [emit_all] if self._eager else []
+        if not self._eager:
+            emit_all()
         for is_native, calls in itertools.groupby(self._recording, lambda call: isinstance(call, abi.Call)):
             stretch: list[Any] = list(calls)
             stretches += [functools.partial(kernels.replay, Program(stretch))] if is_native else stretch
         # Another recording may run while this one waits in `apply`, so it gets buffers of its own.
         self._recording, self._buffers = [], BufferPool()
 
-        def replay(step: Step) -> Result:
+        def run(step: Step) -> Result:
             batch.fill(step)
+            sampler.load(step.draws)
             for stretch in stretches:
                 stretch()
-            return Result(logits[: len(step.output_rows)])
+            return sampler.result(step.draws)
 
-        return replay
+        return run
 
     def embed(self, batch: CpuBatch, table: Table, scale: float = 1.0) -> Buffer:
         if not isinstance(table, Matrix):
@@ -114,7 +121,8 @@ class CpuBackend(Backend[Buffer, CpuBatch]):
 
     def rms_norm(self, x: Buffer, norm: Norm, residual: Buffer | None = None) -> Buffer:
         out = residual or self._like(x, len(norm.weight))
-        self._emit(ops.rms_norm(x.count, x.data, norm.weight, norm.eps, out is residual, out.data))
+        self._emit(call := ops.rms_norm(x.count, x.data, norm.weight, norm.eps, out is residual, out.data))
+        self._last_norm = None if residual else (call, x.data, norm)
         return out
 
     def linear(self, x: Buffer, matrix: Matrix, residual: Buffer | None = None) -> Buffer:
@@ -141,13 +149,9 @@ class CpuBackend(Backend[Buffer, CpuBatch]):
         bands = reserve((count + chosen.numel() // ops.BAND_ROWS + 1, 3), torch.int32)
         slots = self._like(x, chosen.shape[1], dtype=torch.int32)
         sources = Buffer(pairs, self._buffers, (chosen.numel(),), torch.int32)
+        inputs = self._inputs_for(gated, x)  # A token is quantised once, for all of its experts.
         self._emit(ops.sort_pairs(x.count, chosen, count, slots.data, pairs, sources.data, bands))
-        # A token is quantised once, and then copied for each of its experts.
-        inputs = self._inputs_for(gated, x)
-        copies = Buffer(pairs, self._buffers, (chosen.numel(), *inputs.data.shape[1:]), inputs.data.dtype)
-        source_bytes, copy_bytes = (rows.data.flatten(1).view(torch.uint8) for rows in (inputs, copies))
-        self._emit(ops.gather_bytes(pairs, sources.data, source_bytes, copy_bytes))
-        inner = self._multiply(copies, gated, bands=bands)
+        inner = self._multiply(inputs, gated, bands=bands, sources=sources)
         answers = self._multiply(self._inputs_for(down, inner), down, bands=bands)
         out = residual or self._like(x, down.layout.width)
         self._emit(ops.combine(x.count, answers.data, choices.weights.data, slots.data, out is residual, out.data))
@@ -168,7 +172,8 @@ class CpuBackend(Backend[Buffer, CpuBatch]):
     ) -> Buffer:
         inputs, paging = qkv.heads(cache.spec.queries + 2 * cache.spec.kv), _paging(batch, cache)
         query_norm, key_norm, eps = (norms[0].weight, norms[1].weight, norms[0].eps) if norms else (None, None, 0.0)
-        self._emit(ops.rope_and_cache(*paging, angles.rows.heads(2), query_norm, key_norm, eps, inputs, *cache.tensors))
+        settings = angles.rows.heads(2), query_norm, key_norm, eps
+        self._emit(ops.rope_and_cache(*paging, *settings, inputs, *self._pages(cache)))
         return qkv  # `attend` skips the keys and values.
 
     def write_latent_cache(
@@ -185,16 +190,16 @@ class CpuBackend(Backend[Buffer, CpuBatch]):
         out = self._like(queries, count * (heads.rank + heads.rotary_dim))
         settings = (angles.rows.heads(2), heads.interleaved, norm.weight, norm.eps)
         rows = (queries.heads(count), absorbed.heads(count), latents.data, out.heads(count))
-        self._emit(ops.rope_and_cache_latent(*_paging(batch, cache), *settings, *rows, cache.tensors[0]))
+        self._emit(ops.rope_and_cache_latent(*_paging(batch, cache), *settings, *rows, *self._pages(cache)))
         return out
 
     def attend(
         self, batch: CpuBatch, queries: Buffer, cache: Cache[Heads | LatentHeads], lse: bool = False
     ) -> tuple[Buffer, Buffer | None]:
-        heads, keys = cache.spec, cache.tensors[0]
-        values, dim = (cache.tensors[1], heads.dim) if isinstance(heads, Heads) else (None, heads.rank)
+        heads, is_latent = cache.spec, isinstance(cache.spec, LatentHeads)
+        key_dim, dim = (heads.dim,) * 2 if isinstance(heads, Heads) else (heads.rank + heads.rotary_dim, heads.rank)
         out, totals = self._like(queries, heads.queries * dim), self._like(queries, heads.queries) if lse else None
-        inputs = *_paging(batch, cache), queries.heads(queries.shape[1] // keys.shape[2]), keys, values
+        inputs = *_paging(batch, cache), queries.heads(queries.shape[1] // key_dim), *self._pages(cache), is_latent
         scoring = (heads.scale, heads.window, heads.soft_cap, self._attention_scratch)
         self._emit(ops.attend(*inputs, *scoring, out.heads(heads.queries), totals.data if totals else None))
         return out, totals
@@ -253,21 +258,37 @@ class CpuBackend(Backend[Buffer, CpuBatch]):
     def _inputs_for(self, matrix: Matrix, x: Buffer) -> Buffer:
         if not matrix.layout.format:
             return x
-        quantize = KERNELS[matrix.layout.format].quantize_inputs
         inputs = self._like(x, -(-matrix.layout.inputs // ops.GROUP), ops.INPUT_GROUP_BYTES, dtype=torch.uint8)
-        self._emit(quantize(x.count, x.data, matrix.tensors["signs"], inputs.data))
+        source: tuple[Tensor, Tensor | None, float, Tensor | None] = x.data, None, 0.0, None
+        if self._last_norm and self._recording:
+            call, before, norm = self._last_norm
+            # The norm that has just made `x` joins the pass that quantises it.
+            if self._recording[-1] is call and call.tensors[-1] is x.data:
+                self._recording.pop()
+                source = before, norm.weight, norm.eps, x.data
+        for_int4 = matrix.layout.format is Int4Weight
+        self._emit(ops.quantize(x.count, *source, matrix.tensors["signs"], for_int4, inputs.data))
         return inputs
 
     def _multiply(
-        self, inputs: Buffer, matrix: Matrix, residual: Buffer | None = None, bands: Tensor | None = None
+        self,
+        inputs: Buffer,
+        matrix: Matrix,
+        residual: Buffer | None = None,
+        bands: Tensor | None = None,
+        sources: Buffer | None = None,
     ) -> Buffer:
         layout, weight, bias = matrix.layout, matrix.tensors["weight"], matrix.tensors.get("bias")
-        out = residual or self._like(inputs, layout.width)
+        out = residual or self._like(sources or inputs, layout.width)
         epilogue = _GATES[layout.gate] if layout.gate else ops.Epilogue.ADD if residual else ops.Epilogue.STORE
         multiply = KERNELS[layout.format].multiply if layout.format else ops.linear_float
         bias = None if bias is None else bias.view(layout.count, -1, ops.PANEL)
-        self._emit(multiply(inputs.count, inputs.data, weight, bias, layout.scale, epilogue, bands, out.data))
+        experts = bands, sources.data if sources else None
+        self._emit(multiply(inputs.count, inputs.data, weight, bias, layout.scale, epilogue, *experts, out.data))
         return out
+
+    def _pages(self, cache: Cache[Heads | LatentHeads]) -> tuple[int, Tensor]:
+        return self.cache_dtype.itemsize, cache.tensors[0]
 
     def _gather(self, count: Tensor, indices: Tensor, table: Tensor, scale: float = 1.0) -> Buffer:
         out = Buffer(count, self._buffers, (len(indices), table.shape[1]), torch.float32)

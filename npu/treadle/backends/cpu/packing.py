@@ -41,7 +41,6 @@ class FormatKernels(NamedTuple):
     panel_shape: Callable[[int], tuple[int, ...]]
     """In bytes, for that many groups."""
     pack: Callable[..., abi.Call]
-    quantize_inputs: Callable[..., abi.Call]
     multiply: Callable[..., abi.Call]
 
 
@@ -50,14 +49,12 @@ KERNELS: dict[Format, FormatKernels] = {
         _to_int8,
         lambda groups: (groups, ops.WEIGHT_GROUP_BYTES),
         lambda weight, *place: ops.pack_int8(weight.values, weight.scales, *place),
-        ops.quantize,
         ops.linear_int8,
     ),
     Int4Weight: FormatKernels(
         _to_int4,
         lambda groups: (groups * ops.INT4_GROUP_BYTES + 4 * ops.PANEL,),
         lambda weight, *place: ops.pack_int4(weight.values, weight.scales, weight.units, *place),
-        ops.quantize_for_int4,
         ops.linear_int4,
     ),
 }
@@ -85,19 +82,31 @@ class Packer:
             self._kernels.run(*calls)
         return Matrix(layout, tensors)
 
+    def adopt(self, matrix: Matrix) -> Matrix:
+        """Copies an engine's weights out of their file, whose pages are small and on whichever node read them."""
+        stored = matrix.tensors["weight"]
+        return Matrix(matrix.layout, matrix.tensors | {"weight": self._take(stored.shape, stored.dtype, stored)})
+
+    def _take(self, shape: tuple[int, ...], dtype: torch.dtype, source: Tensor | None = None) -> Tensor:
+        weight = self._arena.take(shape, dtype)
+        if source is not None or self._kernels.spans_nodes:
+            copied = None if source is None else source.flatten().view(torch.uint8)
+            self._kernels.run(ops.first_touch(copied, weight.flatten().view(torch.uint8)))
+        return weight
+
     def _allocate(self, layout: Layout, projections: Sequence[Projection]) -> dict[str, Tensor]:
         panels = -(-sum(layout.outputs) // (ops.PANEL * ops.BLOCK_PANELS)) * ops.BLOCK_PANELS
         weights: list[Any] = [projection.weight for projection in projections]
         tensors = {}
         if layout.format:
             panel = KERNELS[layout.format].panel_shape(groups_in(layout.inputs))
-            tensors["weight"] = self._arena.take((layout.count, panels, *panel), torch.uint8)
+            tensors["weight"] = self._take((layout.count, panels, *panel), torch.uint8)
             tensors["signs"] = SIGNS if isinstance(weights[0], Tensor) else weights[0].signs
         else:
             dtype, stored = torch.float32 if layout.exact else self._dtype, {weight.dtype for weight in weights}
             if dtype == torch.float32 and len(stored) == 1:
                 dtype = stored.pop()  # The kernels compute in float32, so widening would change only the speed.
-            tensors["weight"] = self._arena.take((layout.count, panels, layout.inputs, ops.PANEL), dtype)
+            tensors["weight"] = self._take((layout.count, panels, layout.inputs, ops.PANEL), dtype)
         if projections[0].bias is not None:
             tensors["bias"] = self._arena.take((layout.count * panels, ops.PANEL), torch.float32)
         return tensors

@@ -16,6 +16,7 @@ from treadle.weights.formats.quantized import Read
 HALF = GROUP // 2
 LEVEL_BIAS = 8
 MOST_SCALE = 127
+_SEARCHED = [0.85 + index * 0.025 for index in range(12)]
 
 
 @dataclass(frozen=True)
@@ -30,16 +31,21 @@ class Int4Weight(int8.Rotated):
 
     @classmethod
     def quantize(cls, weights: torch.Tensor) -> Self:
-        """Plain rounding. Each half's value of greatest size goes on level -8, which has no positive twin."""
+        """With no data. A half's scale errs least, of those near the one that puts its largest value on level -8."""
         signs = int8.SIGNS.to(weights.device)
         groups = int8.rotate(weights, signs)
         units = groups.abs().amax((-2, -1), keepdim=True).clamp(min=1e-30) / (LEVEL_BIAS * MOST_SCALE)
-        least, most = halves(groups).aminmax(dim=-1)
-        exact = torch.where(most > -least, most, least) / (units * -LEVEL_BIAS)
-        scales = exact.abs().clamp(1, MOST_SCALE).round() * torch.where(exact < 0, -1, 1)
+        values = halves(groups / units)
+        least, most = values.aminmax(dim=-1, keepdim=True)
+        fitting = torch.where(most > -least, most, least) / -LEVEL_BIAS  # Level -8 has no positive twin.
+        scales, least_loss = torch.ones_like(fitting), torch.full_like(fitting, torch.inf)
+        for factor in _SEARCHED:
+            tried = (fitting * factor).abs().clamp(1, MOST_SCALE).round() * torch.where(fitting < 0, -1, 1)
+            loss = (_levels(values / tried) * tried - values).square().sum(-1, keepdim=True)
+            scales, least_loss = torch.where(loss < least_loss, tried, scales), loss.minimum(least_loss)
+        scales = scales[..., 0]
         steps = (scales * units).repeat_interleave(2, -1).tile(GROUP // 4)
-        levels = (groups / steps).clamp(-LEVEL_BIAS, LEVEL_BIAS - 1).round()
-        return cls(signs, pack_levels(levels), scales.to(torch.int8), units[..., 0, 0])
+        return cls(signs, pack_levels(_levels(groups / steps)), scales.to(torch.int8), units[..., 0, 0])
 
     @classmethod
     def read(cls, read: Read, linear: str, shape: tuple[int, ...]) -> Self:
@@ -63,6 +69,10 @@ class Int4Weight(int8.Rotated):
         quads = torch.unflatten(self.values, -1, (-1, 4))
         levels = torch.cat([quads & 15, quads >> 4], dim=-1).flatten(-2).float() - LEVEL_BIAS
         return levels * (self.scales * self.units[..., None, None]).repeat_interleave(2, -1).tile(GROUP // 4)
+
+
+def _levels(exact: torch.Tensor) -> torch.Tensor:
+    return exact.clamp(-LEVEL_BIAS, LEVEL_BIAS - 1).round()
 
 
 def halves(groups: torch.Tensor) -> torch.Tensor:
