@@ -17,6 +17,13 @@ py_library(
 )
 
 py_library(
+    name = "chats",
+    testonly = True,
+    srcs = ["chats.py"],
+    deps = [":tiny"],
+)
+
+py_library(
     name = "real_model",
     testonly = True,
     srcs = ["real_model.py"],

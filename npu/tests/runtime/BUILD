@@ -4,11 +4,15 @@ pytest_test(
     name = "llm_test",
     timeout = "long",
     srcs = [
+        "test_chat.py",
         "test_llm.py",
         "test_sampling.py",
         "test_timing.py",
     ],
-    deps = ["//npu/tests:tiny"],
+    deps = [
+        "//npu/tests:chats",
+        "//npu/tests:tiny",
+    ],
 )
 
 pytest_test(

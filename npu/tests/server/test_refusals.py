@@ -69,7 +69,7 @@ def chained(count, link):
         ({"response_format": schema_format({"const": "a" * 70_000})}, "limit is 65536"),
         ({"response_format": schema_format({"properties": dict.fromkeys(range(5000), True)})}, "limit is 4096"),
         ({"response_format": schema_format({"type": "colour"})}, "colour"),
-        ({"response_format": schema_format({"type": "array", "uniqueItems": True})}, "uniqueItems"),
+        ({"response_format": schema_format({"type": "array", "uniqueItems": True, "minItems": 2})}, "uniqueItems"),
         ({"response_format": schema_format({"x-guidance": {"lenient": True}})}, "x-guidance"),
         ({"response_format": schema_format({"$ref": "#"})}, "ref leads only back to itself"),
         ({"response_format": schema_format({"oneOf": [{"type": "number"}, {"type": "integer"}]})}, "use anyOf"),

@@ -8,6 +8,16 @@ pytest_test(
 )
 
 pytest_test(
+    name = "replies_test",
+    timeout = "long",
+    srcs = ["test_replies.py"],
+    deps = [
+        "//npu/tests:chats",
+        "//npu/tests:tiny",
+    ],
+)
+
+pytest_test(
     name = "oracles_test",
     timeout = "long",
     srcs = [

@@ -46,7 +46,7 @@ def cases(tokenizer):
 
 
 def streamed(tokenizer, prompt, answer):
-    stream = TextStream(tokenizer, prompt, ())
+    stream = TextStream(tokenizer, prompt)
     return "".join(stream.push([token_id], count == len(answer)) for count, token_id in enumerate(answer, 1))
 
 

@@ -7,8 +7,7 @@ import tokenizers
 
 from npu.tests import tiny
 from treadle.text.chat_template import ChatTemplate
-from treadle.text.conversation import Conversation
-from treadle.text.stream import TextStream
+from treadle.text.stream import Stops, TextStream
 from treadle.text.tokenizer import load_tokenizer
 from treadle_common.errors import UserError
 
@@ -33,10 +32,11 @@ def tokenizer(request, tmp_path):
 def stream(tokenizer, prompt, answer, stops=(), cut=0):
     prompt_ids, ids = tokenizer.encode(prompt), tokenizer.encode(prompt + answer)
     ids = ids[len(prompt_ids) : len(ids) - cut]
-    text_stream, pieces = TextStream(tokenizer, prompt_ids, stops), []
+    text_stream, stopping, pieces = TextStream(tokenizer, prompt_ids), Stops(stops), []
     for index, token_id in enumerate(ids):
-        pieces.append(text_stream.push([token_id], index + 1 == len(ids)))
-        if text_stream.stop_string:
+        is_last = index + 1 == len(ids)
+        pieces.append(stopping.push(text_stream.push([token_id], is_last), is_last))
+        if stopping.found:
             break
     return pieces
 
@@ -57,7 +57,7 @@ def test_a_character_cut_by_the_limit_is_marked(tokenizer):
 
 
 def pushed(tokenizer, ids):
-    text_stream = TextStream(tokenizer, tokenizer.encode("c"), ())
+    text_stream = TextStream(tokenizer, tokenizer.encode("c"))
     return "".join(text_stream.push([token_id], index + 1 == len(ids)) for index, token_id in enumerate(ids))
 
 
@@ -129,12 +129,12 @@ USER = [{"role": "user", "content": "{{ 1 + 1 }} <é>"}]
 
 def test_messages_stay_text(tmp_path):
     source = "{{ bos_token }}{% generation %}{{ messages[0].content | tojson }}{% endgeneration %}"
-    assert template(tmp_path, source, bos_token={"content": "<s>"}).render(Conversation(USER)) == '<s>"{{ 1 + 1 }} <é>"'
+    assert template(tmp_path, source, bos_token={"content": "<s>"}).render(USER) == '<s>"{{ 1 + 1 }} <é>"'
 
 
 def test_the_templates_own_file_wins_however_it_was_saved(tmp_path):
     (tmp_path / "chat_template.jinja").write_bytes("\ufeffa\r\nb".encode())
-    assert template(tmp_path, "old").render(Conversation(USER)) == "a\nb"
+    assert template(tmp_path, "old").render(USER) == "a\nb"
 
 
 @pytest.mark.parametrize(
@@ -148,4 +148,4 @@ def test_the_templates_own_file_wins_however_it_was_saved(tmp_path):
 )
 def test_template_faults(tmp_path, source, message):
     with pytest.raises(UserError, match=message):
-        template(tmp_path, source).render(Conversation(USER))
+        template(tmp_path, source).render(USER)

@@ -18,7 +18,6 @@ from npu.tests.text.saved_tokenizers import (
 )
 from treadle import LLM, Sampling
 from treadle.text.chat_template import ChatTemplate
-from treadle.text.conversation import Conversation
 from treadle.text.tokenizer import eos_ids, load_tokenizer
 from treadle_common.errors import UserError
 
@@ -87,7 +86,7 @@ def test_each_way_of_saving(tmp_path, way, saved_again):
             assert ours.decode(ids, keep_special=flag) == theirs.decode(ids, skip_special_tokens=not flag), text
     assert eos_ids(folder, ours) == {theirs.eos_token_id}
     messages = [{"role": "user", "content": "hi"}]
-    assert ChatTemplate(folder).render(Conversation(messages)) == theirs.apply_chat_template(messages, tokenize=False)
+    assert ChatTemplate(folder).render(messages) == theirs.apply_chat_template(messages, tokenize=False)
 
 
 @pytest.mark.parametrize("make", [byte_level, lambda: old_llama(with_bos=False)])

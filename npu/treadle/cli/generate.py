@@ -17,6 +17,7 @@ from treadle.config.sampling import Sampling
 from treadle.runtime import progress
 from treadle.runtime.outputs import Piece
 from treadle.runtime.settings import resolve
+from treadle.text.conversation import Conversation
 from treadle_common import command
 from treadle_common.errors import UserError, located
 from treadle_common.flags import Given, flag
@@ -51,7 +52,8 @@ def run(argv: list[str]) -> None:
     if is_chat:
         runtime.prompts.chat([{"role": "user", "content": "Hello"}])  # No prompt is to blame if the model cannot chat.
     prompts = [_token_ids(runtime, where, text, is_chat) for where, text in texts]
-    requests = [request.as_reply(is_chat) for request in runtime.requests(prompts, sampling)]
+    chats = [Conversation([{"role": "user", "content": text}]) for _, text in texts]
+    requests = runtime.requests(chats if is_chat else prompts, sampling)
     watch = Stopwatch(runtime.engine)
     # On a terminal the answers show the progress, and a bar would draw over them.
     with progress.bar("Generating", len(prompts), "prompt", show=len(prompts) > 1 and not sys.stdout.isatty()) as bar:

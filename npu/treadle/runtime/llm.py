@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import inspect
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -13,12 +13,16 @@ from treadle.config.options import Options, PathLike
 from treadle.config.sampling import Sampling
 from treadle.engine.sampling.logprobs import Logprob
 from treadle.runtime.joint_calls import JointCalls
-from treadle.runtime.outputs import Output, Piece
+from treadle.runtime.outputs import Output, Piece, ToolCall, ToolCallDelta
 from treadle.runtime.prompts import Prompt
 from treadle.runtime.runtime import Runtime
 from treadle.runtime.settings import resolve
+from treadle.text.conversation import Conversation, Message
 
 Samplings = Sampling | Sequence[Sampling] | None
+Conversations = Iterable[Sequence[Message]] | Sequence[Message]
+_Asked = str | Iterable[Prompt | Conversation]
+_Event = TypeVar("_Event", Output, Piece)
 
 
 class LLM:
@@ -42,14 +46,28 @@ class LLM:
 
     def generate(self, prompts: str | Iterable[Prompt], sampling: Samplings = None) -> list[Output]:
         """Continues each prompt, which is text or token ids. `sampling` is for all of them, or a list of one each."""
-        outputs = {piece.index: piece.output for piece in self.stream(prompts, sampling) if piece.output}
-        return [outputs[index] for index in range(len(outputs))]
+        return _outputs(self._stream(prompts, sampling))
 
     def stream(self, prompts: str | Iterable[Prompt], sampling: Samplings = None) -> Generator[Piece, None, None]:
         """As `generate`, but yields a piece for each new token. Closing the generator cancels what is unfinished."""
-        if self._joint:
-            return self._joint_stream(self._joint, prompts, sampling)
-        return self._runtime.stream(self._runtime.requests(prompts, sampling))
+        return self._stream(prompts, sampling)
+
+    def chat(self, conversations: Conversations, sampling: Samplings = None, **asked: Any) -> list[Output]:
+        """The assistant's next message in each conversation, which is a list of messages as OpenAI spells them.
+
+        The keywords are `tools`, `tool_choice`, `parallel_tool_calls`, `chat_template_kwargs`, `reasoning_effort` and
+        `continue_final_message`.
+        """
+        return _outputs(self.stream_chat(conversations, sampling, **asked))
+
+    def stream_chat(
+        self, conversations: Conversations, sampling: Samplings = None, **asked: Any
+    ) -> Generator[Piece, None, None]:
+        """As `chat`, but yields a piece for each new token."""
+        given: list[Any] = list(conversations)
+        given = [given] if given and isinstance(given[0], Mapping) else given
+        # Made as they are read, so that on several ranks all learn of a bad one.
+        return self._stream((Conversation(messages, **asked) for messages in given), sampling)
 
     def logits(self, prompt: Prompt) -> torch.Tensor:
         """Float32 `[tokens, vocabulary]`, through the kernels and cache that generation uses."""
@@ -77,21 +95,29 @@ class LLM:
         """The token ids that `generate` makes of a prompt."""
         return self._prompts.tokenizer.encode(text)
 
-    def chat_prompt(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+    def chat_prompt(self, messages: Sequence[Message]) -> list[int]:
         """The prompt that asks for the assistant's next message, by the model's chat template."""
         return self._prompts.chat(messages)
 
-    def _joint_stream(
-        self, joint: JointCalls, prompts: str | Iterable[Prompt], sampling: Samplings
-    ) -> Generator[Piece, None, None]:
+    def _stream(self, prompts: _Asked, sampling: Samplings) -> Generator[Piece, None, None]:
+        if self._joint:
+            return self._joint_stream(self._joint, prompts, sampling)
+        return self._runtime.stream(self._runtime.requests(prompts, sampling))
+
+    def _joint_stream(self, joint: JointCalls, prompts: _Asked, sampling: Samplings) -> Generator[Piece, None, None]:
         runtime = self._runtime
 
         def own_call() -> list[Any]:
-            return [(each.token_ids, vars(each.sampling)) for each in runtime.requests(prompts, sampling)]
+            given = [prompts] if isinstance(prompts, str) else list(prompts)
+            return [
+                (vars(prompt) if isinstance(prompt, Conversation) else request.token_ids, vars(request.sampling))
+                for prompt, request in zip(given, runtime.requests(given, sampling), strict=True)
+            ]
 
         def work() -> Iterator[Any]:
             joined = [each for call in calls for each in call]
-            requests = runtime.requests([ids for ids, _ in joined], [Sampling(**fields) for _, fields in joined])
+            given = [Conversation(**prompt) if isinstance(prompt, dict) else prompt for prompt, _ in joined]
+            requests = runtime.requests(given, [Sampling(**fields) for _, fields in joined])
             return map(dataclasses.asdict, runtime.stream(requests))
 
         with joint.gather(own_call) as (calls, own), contextlib.closing(joint.relay(work)) as pieces:
@@ -99,17 +125,28 @@ class LLM:
             try:
                 for fields in pieces:
                     if 0 <= (index := fields["index"] - first) < len(calls[own]):
-                        output = fields["output"] and Output(**_restored(fields["output"]))
-                        yield dataclasses.replace(Piece(**_restored(fields)), index=index, output=output)
+                        output = fields["output"] and _restored(Output, fields["output"], ToolCall)
+                        yield _restored(Piece, fields | {"index": index, "output": output}, ToolCallDelta)
             except GeneratorExit:
                 # The others still need this rank, unless it leads and they have only its own prompts.
                 if joint.ranks.rank or len(calls) > 1:
                     collections.deque(pieces, maxlen=0)
 
 
-def _restored(fields: dict[str, Any]) -> dict[str, Any]:
-    scores = fields["logprobs"]
-    return fields | {"logprobs": scores and [Logprob(**each | {"top": [*map(tuple, each["top"])]}) for each in scores]}
+def _outputs(pieces: Iterable[Piece]) -> list[Output]:
+    outputs = {piece.index: piece.output for piece in pieces if piece.output}
+    return [outputs[index] for index in range(len(outputs))]
+
+
+def _restored(kind: type[_Event], fields: dict[str, Any], call_kind: type) -> _Event:
+    """From the plain values in which it came from rank 0."""
+    calls, fields = [call_kind(**call) for call in fields["tool_calls"]], dict(fields)
+    fields["tool_calls"] = tuple(calls) if kind is Piece else calls
+    if scores := fields["logprobs"]:
+        fields["logprobs"] = [Logprob(**each | {"top": [*map(tuple, each["top"])]}) for each in scores]
+    if cut := fields.get("cut_call"):
+        fields["cut_call"] = ToolCallDelta(**cut)
+    return kind(**fields)
 
 
 _keywords = dict(inspect.signature(Options).parameters)

@@ -20,7 +20,7 @@ class Loop:
         self._engine.add(requests)
         self._has_news.set()
 
-    def run(self, requests: Sequence[Request]) -> Generator[None, None, None]:
+    def run(self, requests: Sequence[Request], raises: bool = True) -> Generator[None, None, None]:
         """Steps until the requests are done, and yields after each step. Closing it cancels what is unfinished."""
         unfinished = collections.deque(requests)
         try:
@@ -30,7 +30,7 @@ class Loop:
                     if not unfinished[0].done:
                         self._step()
                     while unfinished and unfinished[0].done:
-                        if error := unfinished.popleft().error:
+                        if (error := unfinished.popleft().error) and raises:
                             raise error
                 yield
         finally:

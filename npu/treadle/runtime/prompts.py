@@ -17,7 +17,8 @@ from treadle_common.errors import UserError
 
 if TYPE_CHECKING:
     from treadle.engine.sampling.grammar import Grammars
-    from treadle.text.chat_template import ChatTemplate
+    from treadle.text.chat_format import ChatFormat
+    from treadle.text.replies.syntax import ReplyForm
 
 Prompt = str | Sequence[int]
 
@@ -35,6 +36,7 @@ class Turn:
 
     token_ids: list[int]
     """The prompt."""
+    form: "ReplyForm"
 
 
 class Prompts:
@@ -43,8 +45,9 @@ class Prompts:
         self.eos_ids = eos_ids(source.folder, self.tokenizer)
         self.context, self.vocabulary = context, source.spec.vocabulary
         self._source, self._template_file = source, None if chat_template is None else Path(chat_template).expanduser()
+        self._chat_format = functools.cache(self._read_chat_format)
         if self._template_file:
-            _ = self._chat_template  # A bad file is refused before the weights load.
+            self._chat_format(False)  # A bad file is refused before the weights load.
 
     def token_ids(self, prompt: Prompt, name: str, room: int) -> list[int]:
         """Refuses, by `name`, a prompt that leaves less than `room` tokens of the context."""
@@ -98,7 +101,8 @@ class Prompts:
 
     def turn(self, conversation: Conversation, must_fit: bool = True) -> Turn:
         """That prompt, with what a `Decoding` needs to guide and read the reply."""
-        return Turn(self.encode(self._chat_template.render(conversation), "the conversation", False, must_fit))
+        text, form = self._chat_format(bool(conversation.tools) or conversation.has_calls).render(conversation)
+        return Turn(self.encode(text, "the conversation", False, must_fit), form)
 
     def _overflows(self, text: str) -> bool:
         """Counts a long text a slice at a time, and stops once it is past the context."""
@@ -113,13 +117,12 @@ class Prompts:
 
         return Grammars(self.tokenizer, self.vocabulary, self.eos_ids)
 
-    @functools.cached_property
-    def _chat_template(self) -> "ChatTemplate":
-        from treadle.text.chat_template import ChatTemplate  # Plain prompts need not wait for Jinja.
+    def _read_chat_format(self, for_tools: bool) -> "ChatFormat":
+        from treadle.text.chat_format import ChatFormat  # Plain prompts need not wait for Jinja.
 
         if self._source.vocab_file:
             raise UserError("a chat template needs tokenizer.json, for its special tokens; give a plain prompt")
-        return ChatTemplate(self._source.folder, self._template_file)
+        return ChatFormat(self._source.folder, self._template_file, self.tokenizer, self.eos_ids, for_tools)
 
     @functools.cached_property
     def _longest_token(self) -> int:

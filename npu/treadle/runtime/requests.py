@@ -3,7 +3,8 @@
 import logging
 import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Self
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,10 +14,12 @@ from treadle.engine.request import Request
 from treadle.engine.sampling.logprobs import Logprob, Scorer
 from treadle.engine.sampling.penalties import Penalties, has_penalties
 from treadle.engine.sampling.sampler import NOT_FINITE, noise, sample
+from treadle.runtime.answers import Answer, News
 from treadle.runtime.outputs import FinishReason, Output, Piece
 from treadle.runtime.prompts import Prompts, Turn
-from treadle.text.stream import TextStream
-from treadle_common.errors import TreadleError
+from treadle.text import schemas
+from treadle.text.replies.syntax import ReplyForm
+from treadle_common.errors import TreadleError, UserError, located
 
 if TYPE_CHECKING:
     from treadle.engine.sampling.grammar import Constraint
@@ -32,10 +35,26 @@ class Decoding:
         prompts.check_ids(list(sampling.logit_bias or ()), "logit_bias")
         prompts.check_ids(sampling.stop_token_ids, "stop_token_ids")
         self.sampling, self.prompts, self.turn = sampling, prompts, turn
-        self.constraint = prompts.grammars.compile(sampling) if sampling.has_grammar else None
+        self.form = form = _enforceable(turn.form, sampling) if turn else None
+        is_constrained = sampling.has_grammar or (form and form.syntaxes)
+        if is_constrained and sampling.ignore_eos:
+            raise UserError("ignore_eos cannot go with tools, since a call ends the answer")
+        self.constraint = prompts.grammars.compile(sampling, form) if is_constrained else None
         # A special token has no text in which a stop string could be found, so one that spells it stops at the token.
         spelt = (token_id for stop in sampling.stop for token_id in prompts.tokenizer.special_id(stop))
         self.endings = {*spelt, *sampling.stop_token_ids, *(() if sampling.ignore_eos else prompts.eos_ids)}
+
+
+def _enforceable(form: ReplyForm, sampling: Sampling) -> ReplyForm | None:
+    """None if the reply can hold nothing but text."""
+    tools = {}
+    for name, schema in form.tools.items():
+        with located(f"the tool {name}"):
+            # A tool's schema becomes part of a larger grammar, in which it has no address of its own.
+            own = {key: value for key, value in schemas.checked(schema).items() if key not in ("$id", "$schema")}
+            tools[name] = schemas.enforceable(own, strict=True)
+    form = replace(form, tools=tools, is_held=sampling.has_grammar and not form.must_call)
+    return form if form.syntaxes or form.edges(form.first) else None
 
 
 class Generation(Request):
@@ -60,27 +79,22 @@ class Generation(Request):
         """Told of each token, and of a failure. Whoever runs the request sets it."""
         self.prompt_tokens, tokenizer = len(prompt), decoding.prompts.tokenizer
         self.sampling = sampling = decoding.sampling
-        self._index, self._decoding, self._choice, self._wants_tokens = index, decoding, choice, wants_tokens
+        self.index, self._decoding, self._choice, self._wants_tokens = index, decoding, choice, wants_tokens
         self._seed = int.from_bytes(os.urandom(8)) if sampling.seed is None else sampling.seed
         self._most_tokens = min(decoding.prompts.context, len(prompt) + sampling.max_new_tokens)
-        self._stream = TextStream(tokenizer, prompt, sampling.stop, not sampling.skip_special_tokens)
-        self._echo, self._texts = echo or "", list[str]()
-        self._processors: list[Penalties | Constraint] = []
-        self._scorer = None if sampling.logprobs is None else Scorer(tokenizer, prompt, echo, sampling.logprobs)
+        # A reply is a text of its own, so it lacks the space with which SentencePiece would join it on.
+        turn = decoding.turn
+        before = [] if turn and not turn.form.is_continued else prompt
+        self._answer = Answer(tokenizer, before, sampling, decoding.form, turn.form.tools if turn else {})
+        self._echo, self._has_sent = echo or "", False
+        self._penalties: Penalties | None = None
+        self._constraint: Constraint | None = None
+        self._scorer = None if sampling.logprobs is None else Scorer(tokenizer, before, echo, sampling.logprobs)
         self._logprobs, self._logprobs_sent = list[Logprob](), 0
         if self._scorer and echo is not None:
             self.wanted = 0
             self._logprobs.append(self._scorer.score(prompt[0], None))
         self._is_plain = wants_tokens and not (self._scorer or has_penalties(sampling) or decoding.constraint)
-        self.as_reply(decoding.turn is not None)
-
-    def as_reply(self, is_chat: bool = True) -> Self:
-        """A chat's reply is a text of its own, so it lacks the space with which SentencePiece would join it on."""
-        if is_chat:
-            tokenizer, top = self._decoding.prompts.tokenizer, self.sampling.logprobs
-            self._stream = TextStream(tokenizer, [], self.sampling.stop, not self.sampling.skip_special_tokens)
-            self._scorer = None if top is None else Scorer(tokenizer, [], None, top)
-        return self
 
     def draw(self, position: int) -> Draw | None:
         return self._draw(position) if self._is_plain else None
@@ -95,7 +109,7 @@ class Generation(Request):
             elif self._wants_tokens:
                 self._take(self._choose(output, position))
             else:
-                self._send(None, "", "length")
+                self._send(None, News(), "length")
         except TreadleError:
             raise
         except Exception as error:  # The engine would take any other error for its own, and end every answer.
@@ -106,53 +120,63 @@ class Generation(Request):
         super().fail(error)
         self.emit(error)
 
-    def _draw(self, position: int) -> Draw:
+    def _draw(self, position: int, is_second: bool = False) -> Draw:
         sampling = self.sampling
-        chance = noise(self._seed, self._choice, position) if sampling.temperature else 0.0
+        chance = (
+            noise(self._seed, ~self._choice if is_second else self._choice, position) if sampling.temperature else 0.0
+        )
         return Draw(sampling.temperature, sampling.top_k, sampling.top_p, chance, sampling.min_p)
 
     def _choose(self, logits: Logits, position: int) -> int:
-        if not self._processors:  # Made late, so that a request in the queue holds no copy of a grammar.
-            constraint = self._decoding.constraint
-            self._processors = [Penalties(self.sampling, self.token_ids), *([constraint.copy()] if constraint else [])]
-        processed = np.array(logits)
-        for processor in self._processors:
-            processor.apply(processed)
-        if (token_id := sample(processed, self._draw(position))) != NO_TOKEN:
-            for processor in self._processors:
-                processor.accept(token_id)
+        """A grammar's mask is computed only when it refuses the token that was drawn without it."""
+        if position == self.prompt_tokens:  # Made late, so that a request in the queue holds no copy of a grammar.
+            self._penalties = Penalties(self.sampling, self.token_ids) if has_penalties(self.sampling) else None
+            self._constraint = self._decoding.constraint and self._decoding.constraint.copy()
+        processed, penalties, constraint = logits, self._penalties, self._constraint
+        if penalties:
+            penalties.apply(processed := np.array(logits))
+        token_id = sample(processed, self._draw(position))
+        if constraint and token_id != NO_TOKEN and not constraint.allows(token_id):
+            constraint.apply(processed := np.array(processed))
+            token_id = sample(processed, self._draw(position, is_second=True))
+        if token_id != NO_TOKEN:
+            for processor in (penalties, constraint):
+                if processor:
+                    processor.accept(token_id)
             self._logprobs += [self._scorer.score(token_id, logits)] if self._scorer else []
         return token_id
 
     def _take(self, token_id: int) -> None:
         if token_id == NO_TOKEN:
             raise TreadleError(NOT_FINITE)
-        is_end = token_id in self._decoding.endings
+        answer, is_end = self._answer, token_id in self._decoding.endings
         is_last = is_end or len(self.token_ids) + 1 == self._most_tokens
-        text = self._stream.push([] if is_end else [token_id], is_last)
-        self._send(token_id, text, "stop" if is_end or self._stream.stop_string else "length" if is_last else None)
+        news = answer.push([] if is_end else [token_id], is_last)
+        if is_end or answer.stop_string:
+            self._send(token_id, news, "tool_calls" if answer.has_called else "stop")
+        else:
+            self._send(token_id, news, "length" if is_last else None)
 
-    def _send(self, token_id: int | None, text: str, finish_reason: FinishReason | None) -> None:
+    def _send(self, token_id: int | None, news: News, finish_reason: FinishReason | None) -> None:
         """The last token, which has a reason, is never run, and so stays out of `token_ids`."""
-        text, self._echo, output = self._echo + text, "", None
-        self._texts.append(text)
+        text, self._has_sent, output = news.text if self._has_sent else self._echo + news.text, True, None
         new = [] if token_id is None else [token_id]
         if finish_reason:
-            self._processors, new = [], self.token_ids[self.prompt_tokens :] + new
-            logprobs = self._logprobs if self._scorer else None
+            self._penalties = self._constraint = None
+            whole = self._answer.whole()
             output = Output(
-                "".join(self._texts),
-                new,
-                finish_reason,
-                self.prompt_tokens,
-                self.cached_tokens or 0,
-                logprobs,
-                stop_string=self._stream.stop_string,
+                text=self._echo + whole.pop("text"),
+                token_ids=self.token_ids[self.prompt_tokens :] + new,
+                finish_reason=finish_reason,
+                prompt_tokens=self.prompt_tokens,
+                cached_tokens=self.cached_tokens or 0,
+                logprobs=self._logprobs if self._scorer else None,
+                **whole,
             )
         else:
             self.token_ids += new
         scored, self._logprobs_sent = self._logprobs[self._logprobs_sent :], len(self._logprobs)
-        self.emit(Piece(self._index, text, output, token_id, scored))
+        self.emit(Piece(self.index, text, output, token_id, scored, news.reasoning, tuple(news.tool_calls)))
 
 
 class Scoring(Request):

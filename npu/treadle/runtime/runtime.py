@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import replace
 
 import torch
@@ -35,7 +35,10 @@ from treadle.runtime.settings import Settings
 from treadle.runtime.source import open_source
 from treadle.runtime.trace import Trace
 from treadle.text.conversation import Conversation
-from treadle_common.errors import UserError
+from treadle_common.errors import TreadleError, UserError
+
+OnError = Callable[[int, TreadleError], object]
+"""Is given a request's index, and why it failed."""
 
 
 class Runtime:
@@ -85,9 +88,12 @@ class Runtime:
             report(placement, self.source.spec, settings, backend, remarks + ["text only"] * self.source.is_multimodal)
 
     def requests(
-        self, prompts: str | Iterable[Prompt | Conversation], sampling: Sampling | Sequence[Sampling] | None
+        self,
+        prompts: str | Iterable[Prompt | Conversation],
+        sampling: Sampling | Sequence[Sampling] | None,
+        on_error: OnError | None = None,
     ) -> list[Generation]:
-        """Refuses any bad one before the first has started."""
+        """Refuses any bad one before the first has started. With `on_error`, it is left out instead."""
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
         sampling = self.sampling if sampling is None else sampling
         samplings = sampling if isinstance(sampling, Sequence) else [sampling] * len(prompts)
@@ -95,35 +101,44 @@ class Runtime:
             raise UserError(f"sampling must be a Sampling, or a list of one for each of the {len(prompts)} prompts")
         decodings, requests, cap = dict[int, Decoding](), [], self.settings.prompt_cap
         for index, (prompt, each) in enumerate(zip(prompts, samplings, strict=True)):
-            kind = "conversation" if isinstance(prompt, Conversation) else "prompt"
-            name = f"{kind} {index + 1}" if len(prompts) > 1 else f"the {kind}"
-            if isinstance(prompt, Conversation):
-                turn = self.prompts.turn(prompt, must_fit=not cap)
-                decoding, prompt = Decoding(each, self.prompts, turn), turn.token_ids
-            else:
-                decoding = decodings[id(each)] = decodings.get(id(each)) or Decoding(each, self.prompts)
-            prompt = self.prompts.cut(prompt, cap, keep_end=decoding.turn is not None)
-            requests.append(Generation(index, self.prompts.token_ids(prompt, name, room=1), decoding))
+            try:
+                kind = "conversation" if isinstance(prompt, Conversation) else "prompt"
+                name = f"{kind} {index + 1}" if len(prompts) > 1 and not on_error else f"the {kind}"
+                if isinstance(prompt, Conversation):
+                    turn = self.prompts.turn(prompt, must_fit=not cap)
+                    decoding, prompt = Decoding(each, self.prompts, turn), turn.token_ids
+                else:
+                    decoding = decodings[id(each)] = decodings.get(id(each)) or Decoding(each, self.prompts)
+                prompt = self.prompts.cut(prompt, cap, keep_end=decoding.turn is not None)
+                requests.append(Generation(index, self.prompts.token_ids(prompt, name, room=1), decoding))
+            except UserError as error:
+                if not on_error:
+                    raise
+                on_error(index, error)
         return requests
 
-    def stream(self, requests: Sequence[Generation]) -> Generator[Piece, None, None]:
-        events: collections.deque[object] = collections.deque()
+    def stream(self, requests: Sequence[Generation], on_error: OnError | None = None) -> Generator[Piece, None, None]:
+        """A request that fails ends them all, unless there is an `on_error` to tell."""
+        events = collections.deque[tuple[int, Piece | TreadleError]]()
         for request in requests:
-            request.emit = events.append
-        with contextlib.closing(self._run(requests)) as steps:
+            request.emit = functools.partial(lambda index, event: events.append((index, event)), request.index)
+        with contextlib.closing(self._run(requests, raises=not on_error)) as steps:
             for _ in steps:
                 while events:
-                    if isinstance(event := events.popleft(), Piece):  # The loop raises an error in its turn.
+                    index, event = events.popleft()
+                    if isinstance(event, Piece):
                         yield event
+                    elif on_error:  # Otherwise the loop raises it in its turn.
+                        on_error(index, event)
 
     def logits(self, token_ids: Sequence[int]) -> torch.Tensor:
         logits = torch.empty(len(token_ids), self.prompts.vocabulary, dtype=torch.float32, device="cpu")
         collections.deque(self._run([Scoring(token_ids, logits.numpy())]), maxlen=0)
         return logits
 
-    def _run(self, requests: Sequence[Request]) -> Generator[None, None, None]:
+    def _run(self, requests: Sequence[Request], raises: bool = True) -> Generator[None, None, None]:
         try:
-            yield from self.loop.run(requests)
+            yield from self.loop.run(requests, raises)
         finally:
             if self.trace:
                 self.trace.save()

@@ -1,7 +1,9 @@
 """A checkpoint's chat template, run in Jinja's sandbox with the names that transformers gives templates."""
 
+import copy
 import datetime
 import json
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -9,25 +11,29 @@ import jinja2
 import jinja2.ext
 import jinja2.sandbox
 
-from treadle.text.conversation import Conversation
+from treadle.text.conversation import Message
 from treadle.text.tokenizer_config import named_tokens, read_settings
 from treadle_common.errors import UserError
 from treadle_common.text_files import read_text
 
 
 class ChatTemplate:
-    def __init__(self, folder: Path, file: Path | None = None) -> None:
+    def __init__(self, folder: Path, file: Path | None = None, for_tools: bool = False) -> None:
+        """`file` replaces the checkpoint's template. Some checkpoints have a second one `for_tools`."""
         settings = read_settings(folder)
-        own_file = file or folder / "chat_template.jinja"
-        source = read_text(own_file) if file or own_file.exists() else settings.values.get("chat_template")
+        own_files = [*[folder / "additional_chat_templates/tool_use.jinja"] * for_tools, folder / "chat_template.jinja"]
+        file = file or next(filter(Path.exists, own_files), None)
+        source = read_text(file) if file else settings.values.get("chat_template")
         if isinstance(source, list):
             source = {entry.get("name"): entry.get("template") for entry in source if isinstance(entry, dict)}
         if isinstance(source, dict):
-            source = source.get("default")
+            source = (for_tools and source.get("tool_use")) or source.get("default")
+        if file and not source:
+            raise UserError(f"the chat template {file} is empty")
         if not source or not isinstance(source, str):
             raise UserError("this model has no chat template; use an instruction-tuned model, or a plain prompt")
-        self._special_tokens = named_tokens(settings)
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        self.source, self._special_tokens = source, named_tokens(settings)
+        environment = jinja2.sandbox.SandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
@@ -35,20 +41,20 @@ class ChatTemplate:
         try:
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
-            raise UserError(f"the chat template in {folder} is broken at line {error.lineno}: {error}") from error
+            raise UserError(
+                f"the chat template in {file or folder} is broken at line {error.lineno}: {error}"
+            ) from error
 
-    def render(self, conversation: Conversation) -> str:
-        """The conversation, ending where the assistant's answer starts."""
-        if conversation.tools or conversation.continue_final_message or conversation.reasoning_effort:
-            raise UserError("tools, continue_final_message and reasoning_effort are not supported")
-        variables = {
-            "tools": None,
-            "documents": None,
-            **self._special_tokens,
-            **(conversation.chat_template_kwargs or {}),
-        }
-        try:
-            return self._template.render(variables, messages=conversation.messages, add_generation_prompt=True)
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        given = {"documents": None, **self._special_tokens, **(variables or {}), "messages": messages, "tools": tools}
+        try:  # On a copy, since some templates change lists.
+            return self._template.render(copy.deepcopy(given), add_generation_prompt=add_generation_prompt)
         except Exception as error:  # A template is a program, and may raise anything.
             raise UserError(f"the model's chat template refused the conversation: {error}") from error
 
@@ -65,7 +71,7 @@ class _GenerationTag(jinja2.ext.Extension):
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     # Jinja's own filter escapes for HTML.
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return json.dumps(value, ensure_ascii=ensure_ascii, default=list, **options)
 
 
 def _refuse(message: str) -> NoReturn:

@@ -53,6 +53,10 @@ class Conversation:
             raise UserError("tool_choice asks for a call, and there are no tools; give some, or use auto")
 
     @property
+    def has_calls(self) -> bool:
+        return any("tool_calls" in message for message in self.messages)
+
+    @property
     def must_call(self) -> bool:
         return self.tool_choice not in ("auto", "none")
 
@@ -61,7 +65,7 @@ class Conversation:
         """A choice of one tool asks for one call."""
         return self.parallel_tool_calls and self.tool_choice in ("auto", "required")
 
-    def callable_tools(self) -> dict[str, Mapping[str, Any]]:
+    def callable_tools(self) -> dict[str, dict[str, Any]]:
         """The schema of the arguments, by name, of each tool that `tool_choice` allows."""
         functions = (tool["function"] for tool in self.tools or ())
         schemas = {function["name"]: function["parameters"] for function in functions}

@@ -15,14 +15,9 @@ _UNFINISHED = 3  # The most bytes, and so tokens or replacement characters, in p
 class TextStream:
     """The one path from tokens to text, so that a stream joins to exactly the unstreamed answer."""
 
-    def __init__(
-        self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str], keep_special: bool = False
-    ) -> None:
-        self.stop_string: str | None = None
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], keep_special: bool = False) -> None:
         self._decode = functools.partial(tokenizer.decode, keep_special=keep_special)
         self._token_bytes = tokenizer.token_bytes
-        self._stops = stops
-        self._held = ""  # Decoded, but it could be the start of a stop string.
         # A token's text depends on what precedes it (SentencePiece drops a first space), so each is decoded in a window
         # that opens with whole characters already dealt with.
         self._window = self._opening(prompt)
@@ -39,20 +34,8 @@ class TextStream:
             self._last_offset = max(self._last_offset, self._length)
         else:  # Replacement characters that were held back come before it.
             self._last_offset = self._length + max(0, len(self._decode(self._window)) - self._dealt_with)
-        self._length += len(self._characters([token_id], is_last=False))
+        self._length += len(self.push([token_id], is_last=False))
         return self._last_offset
-
-    def push(self, token_ids: Sequence[int], is_last: bool) -> str:
-        """Returns the text that is now certain. With `is_last`, nothing is held back."""
-        text = self._held + self._characters(token_ids, is_last)
-        # The stop string that is complete first wins, wherever the tokens' edges fall.
-        if found := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
-            end, start = min(found)
-            self.stop_string = text[start:end]
-            return text[:start]
-        certain = len(text) if is_last else min((_overlap(text, stop) for stop in self._stops), default=len(text))
-        self._held = text[certain:]
-        return text[:certain]
 
     def _opening(self, prompt: Sequence[int]) -> list[int]:
         """The prompt's last tokens, from where a character starts, and enough of them to have some text."""
@@ -68,7 +51,8 @@ class TextStream:
         """Whether a token starts in the middle of a character."""
         return b"\x80" <= self._token_bytes(token_id)[:1] < b"\xc0"
 
-    def _characters(self, token_ids: Sequence[int], is_last: bool) -> str:
+    def push(self, token_ids: Sequence[int], is_last: bool) -> str:
+        """Returns the characters that are now whole. With `is_last`, nothing is held back."""
         self._window += token_ids
         text = self._decode(self._window)
         new = (text if is_last else text.rstrip(_INCOMPLETE))[self._dealt_with :]
@@ -98,7 +82,27 @@ class TextStream:
         return marks[held:]
 
 
-def _overlap(text: str, stop: str) -> int:
-    """Where the longest end of `text` that starts `stop` begins."""
-    starts = range(max(0, len(text) - len(stop) + 1), len(text))
-    return next((start for start in starts if stop.startswith(text[start:])), len(text))
+class Stops:
+    """Ends a text before the first stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.found: str | None = None
+        self._stops, self._held = stops, ""
+
+    def push(self, text: str, is_last: bool) -> str:
+        """Returns the text that is now certain."""
+        text = self._held + text
+        # The stop string that is complete first wins, wherever the tokens' edges fall.
+        if found := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
+            end, start = min(found)
+            self.found = text[start:end]
+            return text[:start]
+        certain = len(text) if is_last else min((overlap(text, stop) for stop in self._stops), default=len(text))
+        self._held = text[certain:]
+        return text[:certain]
+
+
+def overlap(text: str, marker: str) -> int:
+    """Where the longest end of `text` that starts `marker` begins."""
+    starts = range(max(0, len(text) - len(marker) + 1), len(text))
+    return next((start for start in starts if marker.startswith(text[start:])), len(text))

@@ -1,25 +1,28 @@
-"""Holds an answer to a JSON schema or a regular expression, with llguidance."""
+"""Holds an answer to a schema, a regex, a choice or a grammar, and a reply's calls to their tools, with llguidance."""
 
 import concurrent.futures
+import functools
 import json
 import threading
-from collections.abc import Mapping, Set
+from collections.abc import Set
 from typing import Any
 
 import llguidance
 import numpy as np
 
 from treadle.backends.step import Logits
-from treadle.config.json_file import levels
 from treadle.config.sampling import Sampling
+from treadle.engine.sampling.reply_rules import ANSWER, reply_grammar
+from treadle.text import schemas
+from treadle.text.replies.syntax import ReplyForm
 from treadle.text.tokenizer import Tokenizer
-from treadle_common.errors import UserError
+from treadle_common.errors import UserError, located
 
-_MOST_NESTING, _MOST_KEYS, _MOST_BYTES = 32, 4096, 64 << 10
 # llguidance follows `$ref` by recursion, at up to 16 kB for each key, and an overflow would end the process. A stack
 # takes memory only where it is touched.
 _STACK_BYTES = 128 << 20
 _STACK_LOCK = threading.Lock()
+_KEPT_REPLIES = 8  # An agent sends the same tools with every turn.
 # Given free white space, a small model may write nothing else until its tokens run out.
 _LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # For llguidance's errors that name its own insides, or advise an option that Treadle does not offer.
@@ -40,10 +43,14 @@ class Constraint:
     def copy(self) -> "Constraint":
         return Constraint(self._matcher.deep_copy(), self._what)
 
+    def allows(self, token_id: int) -> bool:
+        """Far cheaper than `apply`, which tries every token."""
+        return self._matcher.validate_tokens([token_id]) == 1
+
     def apply(self, logits: Logits) -> None:
         allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
         self.check("could not be enforced to the end")
-        logits[allowed == 0] = -np.inf
+        np.putmask(logits, allowed == 0, -np.inf)
 
     def accept(self, token_id: int) -> None:
         self._matcher.consume_token(token_id)
@@ -60,56 +67,97 @@ class Grammars:
     """Indexes a vocabulary, which takes about a second."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, eos_ids: Set[int]) -> None:
-        self._tokenizer: llguidance.LLTokenizer | None = None
+        self._tokenizer, self._vocabulary = tokenizer, vocabulary
+        self._index: llguidance.LLTokenizer | None = None
         self._obstacle = "it needs tokenizer.json and an end-of-sequence token"
-        known = sorted(filter(tokenizer.token_bytes, eos_ids))
-        if known and (definition := tokenizer.definition()):
+        self._eos_ids = sorted(filter(tokenizer.token_bytes, eos_ids))
+        self._reply = functools.lru_cache(_KEPT_REPLIES)(self._reply_of)
+        self._check_tool = functools.lru_cache(1024)(self._tool_of)
+        if self._eos_ids and (definition := tokenizer.definition()):
             try:
-                self._tokenizer = llguidance.LLTokenizer(definition, vocabulary, known)
+                self._index = llguidance.LLTokenizer(definition, vocabulary, self._eos_ids)
             except ValueError as error:
                 self._obstacle = str(error)
 
-    def compile(self, sampling: Sampling) -> Constraint:
+    def compile(self, sampling: Sampling, form: ReplyForm | None = None) -> Constraint:
+        """With a `form`, the sampling's constraint holds only the reply's text."""
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             with _STACK_LOCK:
                 usual = threading.stack_size(_STACK_BYTES)
-                compiled = pool.submit(self._compile, sampling.json_schema, sampling.regex or "")
+                compiled = pool.submit(self._compile, sampling, form)
                 threading.stack_size(usual)
             return compiled.result()
 
-    def _compile(self, schema: Mapping[str, Any] | None, regex: str) -> Constraint:
-        what, matchers = "regex" if schema is None else "schema", llguidance.LLMatcher
-        if self._tokenizer is None:
+    def _compile(self, sampling: Sampling, form: ReplyForm | None) -> Constraint:
+        what, answer = _answer(sampling) if sampling.has_grammar else ("tool's schema", "")
+        if self._index is None:
             raise UserError(f"this model cannot follow a {what}: {self._obstacle}")
-        if len(text := regex if schema is None else _checked(dict(schema))) > _MOST_BYTES:
-            raise UserError(f"the {what} has {len(text)} bytes, and the limit is {_MOST_BYTES}")
+        if form is None:
+            return _start(self._index, answer, what)
+        if answer:
+            _start(self._spelt_out, answer, what)  # So that its faults are told as its own.
+        for name, schema in form.tools.items():
+            with located(f"the tool {name}"):
+                self._check_tool(json.dumps(schema))
         try:
-            grammar = (
-                matchers.grammar_from_regex(text)
-                if schema is None
-                else matchers.grammar_from_json_schema(text, _LAYOUT)
-            )
-        except ValueError as error:
-            raise UserError(f"the {what} is not valid: {error}") from error
-        limits = llguidance.LLParserLimits(verbose_errors=False)
-        matcher = matchers(self._tokenizer, grammar, log_level=0, limits=limits)
-        matcher.compute_bitmask()  # A grammar that nothing satisfies may show only here.
-        constraint = Constraint(matcher, what)
-        constraint.check("cannot be enforced")
-        return constraint
+            lark = reply_grammar(form)
+        except RecursionError:
+            raise UserError("the tools' schemas refer to one another too deeply; simplify them") from None
+        grammars = [{"lark_grammar": lark}]
+        if answer:
+            (inner,) = json.loads(answer)["grammars"] if answer.startswith("{") else [{"lark_grammar": answer}]
+            grammars.append(inner | {"name": ANSWER})
+        return self._reply(json.dumps({"grammars": grammars}), what)
+
+    def _reply_of(self, grammar: str, what: str) -> Constraint:
+        return _start(self._spelt_out, grammar, what)
+
+    def _tool_of(self, schema: str) -> None:
+        _start(self._spelt_out, llguidance.LLMatcher.grammar_from_json_schema(schema, _LAYOUT), "schema")
+
+    @functools.cached_property
+    def _spelt_out(self) -> llguidance.LLTokenizer:
+        """An index in which a special token is the text that spells it, as it is to a reply's reader."""
+        tokenizer, eos_ids = self._tokenizer, self._eos_ids
+        return llguidance.LLTokenizer(
+            llguidance.TokenizerWrapper(_Vocabulary(tokenizer, self._vocabulary, eos_ids)), eos_token=eos_ids
+        )
 
 
-def _checked(schema: dict[str, Any]) -> str:
-    keys = 0
-    for depth, level in enumerate(levels(schema), 1):
-        keys += sum(len(part) for part in level if isinstance(part, dict))
-        if depth > _MOST_NESTING:
-            raise UserError(f"the schema nests more than {_MOST_NESTING} levels deep")
-        if keys > _MOST_KEYS:
-            raise UserError(f"the schema has {keys} keys or more, and the limit is {_MOST_KEYS}")
-    if "x-guidance" in schema:
-        raise UserError("x-guidance is not supported, since it could loosen the schema")
+class _Vocabulary:
+    """As llguidance wants one described."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int, eos_ids: list[int]) -> None:
+        self.tokens, self._tokenizer = list(map(tokenizer.token_bytes, range(size))), tokenizer
+        self.bos_token_id, self.eos_token_id, self.special_token_ids = None, eos_ids[0], eos_ids
+
+    def __call__(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False)
+
+
+def _start(index: llguidance.LLTokenizer, grammar: str, what: str) -> Constraint:
+    matcher = llguidance.LLMatcher(index, grammar, log_level=0, limits=llguidance.LLParserLimits(verbose_errors=False))
+    matcher.compute_bitmask()  # A grammar that nothing satisfies may show only here.
+    constraint = Constraint(matcher, what)
+    constraint.check("cannot be enforced")
+    return constraint
+
+
+def _answer(sampling: Sampling) -> tuple[str, str]:
+    """What the constraint is called, and its grammar."""
+    kinds = {"schema": sampling.json_schema, "regex": sampling.regex, "grammar": sampling.grammar}
+    what = next((name for name, given in kinds.items() if given is not None), "choice")
+    if sampling.json_schema is not None:
+        text = json.dumps(schemas.enforceable(schemas.checked(sampling.json_schema), sampling.strict))
+    elif len(text := "".join(sampling.choice) + (sampling.regex or sampling.grammar or "")) > schemas.MOST_BYTES:
+        raise UserError(f"the {what} has {len(text)} bytes, and the limit is {schemas.MOST_BYTES}")
     try:
-        return json.dumps(schema, separators=(",", ":"))
-    except TypeError as error:
-        raise UserError(f"the schema is not JSON: {error}") from error
+        if what == "schema":
+            return what, llguidance.LLMatcher.grammar_from_json_schema(text, _LAYOUT)
+        if what == "regex":
+            return what, llguidance.LLMatcher.grammar_from_regex(text)
+        if what == "choice":  # As one lexeme, in which no choice hides a longer one.
+            text = "start: CHOICE\nCHOICE: " + " | ".join(json.dumps(c, ensure_ascii=False) for c in sampling.choice)
+        return what, llguidance.grammar_from("grammar", text.removeprefix("\ufeff"))
+    except ValueError as error:
+        raise UserError(f"the {what} is not valid: {error}") from error

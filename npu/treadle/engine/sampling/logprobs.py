@@ -29,11 +29,11 @@ class Scorer:
     """Scores one answer's tokens in order: the prompt's, if it is echoed, and then its own."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], echo: str | None, top: int) -> None:
-        self._top, self._start, self._text = top, len(echo or ""), TextStream(tokenizer, prompt, stops=())
+        self._top, self._start, self._text = top, len(echo or ""), TextStream(tokenizer, prompt)
         self._echoed: Iterator[int] = iter(())
         if echo is not None:
             # A prompt that came as token ids is echoed as their decoding.
-            decoded = TextStream(tokenizer, [], stops=(), keep_special=True)
+            decoded = TextStream(tokenizer, [], keep_special=True)
             self._echoed = iter(tokenizer.offsets(echo, prompt) or map(decoded.place, prompt))
 
     def score(self, token_id: int, logits: Logits | None) -> Logprob:

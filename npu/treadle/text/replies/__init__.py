@@ -1,0 +1,1 @@
+"""What a chat model says, parted into reasoning, text and tool calls."""
