@@ -4,6 +4,8 @@ pytest_test(
     name = "cli_test",
     timeout = "long",
     srcs = [
+        "test_batch.py",
+        "test_chat.py",
         "test_cli.py",
         "test_devices.py",
         "test_plan.py",

@@ -5,26 +5,29 @@ import dataclasses
 import json
 import logging
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from treadle.cli.console import Printer
 from treadle.cli.loading import load_with_input
+from treadle.cli.rows import Row, json_rows, text_rows
 from treadle.cli.stopwatch import Stopwatch
 from treadle.config.options import Options
 from treadle.config.sampling import Sampling
 from treadle.runtime import progress
 from treadle.runtime.outputs import Piece
 from treadle.runtime.settings import resolve
-from treadle.text.conversation import Conversation
 from treadle_common import command
-from treadle_common.errors import UserError, located
+from treadle_common.errors import TreadleError, UserError
 from treadle_common.flags import Given, flag
-from treadle_common.text_files import read_text
 
 if TYPE_CHECKING:
+    from treadle.runtime.requests import Generation
     from treadle.runtime.runtime import Runtime
+
+_log = logging.getLogger("treadle")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +36,9 @@ class Flags:
 
     prompt: tuple[str, ...] = flag("The text to continue.", default=())
     prompt_file: Path | None = flag("More prompts, one on each line that is not blank.", default=None)
-    prompt_jsonl: Path | None = flag('More, each line a JSON string or an object with a "prompt".', default=None)
+    prompt_jsonl: Path | None = flag(
+        'More, as JSON lines with "prompt" or "messages", and their own settings.', default=None
+    )
     chat: bool | None = flag("Make each prompt a user's message, by the model's chat template.", default=None)
     json: bool = flag("Print a JSON object on one line for each prompt.", default=False)
     timing: bool | None = flag("Report times on stderr. Default: with a recipe or drafts.", default=None)
@@ -44,74 +49,82 @@ class Flags:
 def run(argv: list[str]) -> None:
     flags = command.parse(Flags, argv, "treadle generate --model NAME_OR_FOLDER --prompt TEXT [flags]")
     settings = resolve(flags.model)
-    sampling = dataclasses.replace(settings.sampling, **flags.sampling)
-    is_chat = settings.chat if flags.chat is None else flags.chat
-    if sampling.logprobs is not None and not flags.json:
+    if dataclasses.replace(settings.sampling, **flags.sampling).logprobs is not None and not flags.json:
         raise UserError("--logprobs needs --json, which prints them")
-    runtime, texts = load_with_input(settings, lambda: _prompts(flags))
-    if is_chat:
-        runtime.prompts.chat([{"role": "user", "content": "Hello"}])  # No prompt is to blame if the model cannot chat.
-    prompts = [_token_ids(runtime, where, text, is_chat) for where, text in texts]
-    chats = [Conversation([{"role": "user", "content": text}]) for _, text in texts]
-    requests = runtime.requests(chats if is_chat else prompts, sampling)
-    watch = Stopwatch(runtime.engine)
+    runtime, rows = load_with_input(settings, lambda: _rows(flags))
+    watch, (ready, requests) = Stopwatch(runtime.engine), _requests(runtime, rows, flags)
     # On a terminal the answers show the progress, and a bar would draw over them.
-    with progress.bar("Generating", len(prompts), "prompt", show=len(prompts) > 1 and not sys.stdout.isatty()) as bar:
-        for piece in _in_order(watch.time(runtime.stream(requests)), on_finish=bar.update):
+    has_bar = len(requests) > 1 and not sys.stdout.isatty()
+    printer = Printer(shows_reasoning=not has_bar)
+    with progress.bar("Generating", len(requests), "prompt", show=has_bar) as bar:
+        pieces = watch.time(runtime.stream(requests, on_error=lambda index, error: ready[index].fail(error)))
+        for row, piece in _in_order(rows, ((ready[piece.index], piece) for piece in pieces), on_finish=bar.update):
             if not flags.json:
-                print(piece.text, end="\n" if piece.output else "", flush=True)
+                if piece:
+                    printer.write(piece)
+                if not piece or piece.output:
+                    printer.end_answer()
+            elif not piece:
+                print(json.dumps(row.label | {"error": str(row.error)}), flush=True)
             elif piece.output:
-                print(json.dumps(dataclasses.asdict(piece.output)), flush=True)
-    if flags.timing or (flags.timing is None and (flags.model.recipe or flags.model.set or settings.next_n)):
-        for line in watch.report():
-            logging.getLogger("treadle").info(line)
+                print(json.dumps(row.label | dataclasses.asdict(piece.output)), flush=True)
+    errors = [row.error for row in rows if row.error]
+    is_timed = flags.timing or (flags.timing is None and (flags.model.recipe or flags.model.set or settings.next_n))
+    for line in watch.report() if is_timed and len(errors) < len(rows) else ():
+        _log.info(line)
+    if errors:
+        kind = UserError if all(isinstance(error, UserError) for error in errors) else TreadleError
+        raise kind(f"{errors[0]} ({len(errors)} of {len(rows)} prompts failed)")
 
 
-def _prompts(flags: Flags) -> list[tuple[str, str]]:
-    """Where each was given, and its text."""
-    prompts = [(f"--prompt number {number}", text) for number, text in enumerate(flags.prompt, 1)]
+def _rows(flags: Flags) -> list[Row]:
     if "" in flags.prompt:
         raise UserError("--prompt is empty; give it some text")
-    for path, is_json in ((flags.prompt_file, False), (flags.prompt_jsonl, True)):
-        if path is None:
-            continue
-        numbered = enumerate(read_text(path).split("\n"), 1)
-        lines = [(f"{path}, line {number}", line) for number, line in numbered if line.strip()]
-        if not lines:
-            raise UserError(f"{path} is empty; put a prompt on each line")
-        prompts += [(where, _json_prompt(line, where) if is_json else line) for where, line in lines]
-    if not prompts:
+    rows = [Row(f"--prompt number {number}", {"prompt": text}) for number, text in enumerate(flags.prompt, 1)]
+    rows += text_rows(flags.prompt_file) if flags.prompt_file else []
+    rows += json_rows(flags.prompt_jsonl) if flags.prompt_jsonl else []
+    if not rows:
         raise UserError("there is no prompt; give --prompt or --prompt-file")
-    return prompts
+    return rows
 
 
-def _token_ids(runtime: "Runtime", where: str, text: str, is_chat: bool) -> list[int]:
-    prompts, cap = runtime.prompts, runtime.settings.prompt_cap
-    with located(where):
-        prompt = prompts.chat([{"role": "user", "content": text}], must_fit=not cap) if is_chat else text
-        return prompts.token_ids(prompts.cut(prompt, cap, keep_end=is_chat), "the prompt", room=1)
+def _requests(runtime: "Runtime", rows: list[Row], flags: Flags) -> tuple[list[Row], list["Generation"]]:
+    """Returns the rows to which the requests' indices refer, and the requests."""
+    default = dataclasses.replace(runtime.sampling, **flags.sampling)
+    is_chat = runtime.settings.chat if flags.chat is None else flags.chat
+    # No row is to blame for a mistake in the flags, or for a model that cannot chat.
+    runtime.requests([[0]], default)
+    if is_chat:
+        runtime.prompts.chat([{"role": "user", "content": "Hello"}])
+    asked = []
+    for row in (row for row in rows if not row.error):
+        try:
+            if not flags.json and (unseen := row.fields.keys() & {"tools", "logprobs"}):
+                raise UserError(f"{min(unseen)} needs --json, which prints the results")
+            asked.append((row, row.prompt(is_chat), row.sampling(default)))
+        except UserError as error:
+            row.fail(error)
+    ready, prompts, samplings = map(list, zip(*asked, strict=True)) if asked else ([], [], [])
+    return ready, runtime.requests(prompts, samplings, on_error=lambda index, error: ready[index].fail(error))
 
 
-def _json_prompt(line: str, where: str) -> str:
-    try:
-        value = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{where} is not JSON: {error}") from error
-    if not isinstance(prompt := value.get("prompt") if isinstance(value, dict) else value, str):
-        raise UserError(f'{where} must be a string, or an object whose "prompt" is one')
-    return prompt
+def _in_order(
+    rows: list[Row], pieces: Iterator[tuple[Row, Piece]], on_finish: Callable[[int], object]
+) -> Iterator[tuple[Row, Piece | None]]:
+    """Passes on the first unfinished row's pieces as they come, and keeps the others' until their turn.
 
-
-def _in_order(pieces: Iterable[Piece], on_finish: Callable[[int], object]) -> Iterator[Piece]:
-    """Passes on the first unfinished prompt's pieces as they come, and keeps the others' until their turn."""
-    kept: dict[int, collections.deque[Piece]] = collections.defaultdict(collections.deque)
-    turn = 0
-    for piece in pieces:
-        on_finish(int(piece.output is not None))  # Even 0 redraws the clock.
-        kept[piece.index].append(piece)
-        while kept[turn]:
-            due = kept[turn].popleft()
-            yield due
-            if due.output:
-                del kept[turn]
-                turn += 1
+    A row that has failed ends with None.
+    """
+    kept: dict[Row, collections.deque[Piece]] = collections.defaultdict(collections.deque)
+    for row in rows:
+        while True:
+            while not (kept[row] or row.error) and (news := next(pieces, None)):
+                owner, piece = news
+                on_finish(int(piece.output is not None))  # Even 0 redraws the clock.
+                kept[owner].append(piece)
+            due = kept[row].popleft() if kept[row] else None
+            yield row, due
+            if not due or due.output:
+                break
+        del kept[row]
+    collections.deque(pieces, maxlen=0)  # Lets the stream end.
