@@ -6,6 +6,7 @@ py_library(
     testonly = True,
     srcs = [
         "conftest.py",
+        "parrot.py",
         "served.py",
     ],
     visibility = ["//npu/tests/bench:__pkg__"],
@@ -27,6 +28,15 @@ pytest_test(
         ":served",
         "//npu/tests:real_model",
     ],
+)
+
+pytest_test(
+    name = "dialects_test",
+    timeout = "long",
+    srcs = ["test_dialects.py"],
+    data = ["clients.py"],
+    slow = True,
+    deps = [":served"],
 )
 
 pytest_test(

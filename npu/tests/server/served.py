@@ -16,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 PATIENCE = 240
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 
 
 def until(condition):
@@ -41,6 +42,15 @@ def events(response):
     while line := response.readline():
         assert (line[:6], line[-2:] != b"\r\n", response.readline()) == (b"data: ", True, b"\n")
         yield "[DONE]" if line == b"data: [DONE]\n" else json.loads(line[6:])
+
+
+def named_events(response):
+    """The same for Responses and Messages, where each has its type on a line before it."""
+    data = events(response)
+    while line := response.readline():
+        event = next(data)
+        assert line == f"event: {event['type']}\n".encode()
+        yield event
 
 
 def joined(chunks):
@@ -91,7 +101,7 @@ class Served:
             response = connection.getresponse()
             kind = response.headers["content-type"]
             if kind == "text/event-stream":
-                return response.status, list(events(response))
+                return response.status, list((named_events if path in (RESPONSES, MESSAGES) else events)(response))
             return response.status, json.load(response) if kind == "application/json" else response.read().decode()
 
     def choices(self, **body):
@@ -127,3 +137,16 @@ def serving(model, *flags, key=None, program=("-m", "treadle.cli.main")):
                 yield served
         finally:
             process.kill()
+
+
+_ODD = [None, True, 0, -1, 2**64, 10**400, 1e-320, 1e308, float("inf"), "", "\0", "\udc00", [], [[]], [None], {}]
+_ODD += [{"\udc00": 1}, {"9" * 5000: 1}]
+
+
+def spoilt(value):
+    """Copies of a JSON value, each with one of its parts replaced by an odd one."""
+    yield from _ODD
+    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+        for inner in spoilt(value[key]):
+            (copy := value.copy())[key] = inner
+            yield copy

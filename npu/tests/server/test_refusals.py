@@ -14,7 +14,7 @@ import pytest
 import tokenizers
 
 from npu.tests import tiny
-from npu.tests.server.served import CHAT, COMPLETIONS, schema_format, serving, until
+from npu.tests.server.served import CHAT, COMPLETIONS, MESSAGES, RESPONSES, schema_format, serving, spoilt, until
 from treadle import UserError
 from treadle.cli import serve
 from treadle.server.lifetime import listen
@@ -134,7 +134,7 @@ def test_prompts_far_past_a_large_context_are_refused_in_little_memory(tmp_path)
 
 
 @pytest.mark.parametrize("raw", [b"", b"{", b"[]", b"\xff", b"[" * 100_000, b'{"n":' + b"9" * 9999 + b"}"], ids=len)
-@pytest.mark.parametrize("path", [COMPLETIONS, CHAT, "/tokenize", "/detokenize"])
+@pytest.mark.parametrize("path", [COMPLETIONS, CHAT, RESPONSES, MESSAGES, "/tokenize", "/detokenize"])
 def test_a_body_that_is_no_json_object(server, path, raw):
     status, reply = server.ask(path, raw)
     assert (status, reply["error"]["message"][:8]) == (400, "the body")
@@ -193,16 +193,6 @@ def test_no_value_in_any_field_gives_a_500(server):
         "/tokenize": {"prompt": "a", "add_special_tokens": True},
         "/detokenize": {"tokens": [1]},
     }
-    odd = [None, True, 0, -1, 2**64, 10**400, 1e-320, 1e308, float("inf"), "", "\0", "\udc00", [], [[]], [None], {}]
-    odd += [{"\udc00": 1}, {"9" * 5000: 1}]
-
-    def spoilt(value):
-        yield from odd
-        for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
-            for inner in spoilt(value[key]):
-                (copy := value.copy())[key] = inner
-                yield copy
-
     cases = [(path, json.dumps(each).encode()) for path, body in bodies.items() for each in spoilt(body)]
     statuses = {case: server.ask(*case)[0] for case in cases}
     assert [case for case, status in statuses.items() if status >= 500] == []
@@ -220,6 +210,8 @@ def test_a_schema_that_proves_too_complex_half_way_is_still_a_400(server):
     [
         COMPLETIONS,
         CHAT,
+        RESPONSES,
+        MESSAGES,
         "/v1/models",
         "/v1/models/tiny",
         "/tokenize",
