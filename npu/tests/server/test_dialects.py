@@ -81,8 +81,9 @@ def test_the_choice_of_tools(dialect):
     assert calls(oslo * 2, **dialect.ONE_CALL) == [("weather", {"city": "Oslo"})]
     assert calls(oslo, **dialect.NO_CALL) == []
     assert calls(call("weathex", city="Oslo")) == [("weather", {"city": "Oslo"})]
+    terse = {"logit_bias": {ord('"') - ord("!"): 50, 256: 50}}  # It closes a string, and the answer, at once.
     for forced in (dialect.REQUIRED, dialect.NAMED):
-        assert calls("?" + oslo[1:], **forced, **dialect.NO_THINKING)[0][0] == "weather"
+        assert calls("No.", **forced, **dialect.NO_THINKING, extra_body=terse) == [("weather", {"city": ""})]
 
 
 def test_thinking_is_switched_off_in_the_prompt(dialect):

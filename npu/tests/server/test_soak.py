@@ -23,6 +23,7 @@ EXTRAS = [
     {"response_format": schema_format({"type": "array", "items": {"type": "integer"}})},
 ]
 MALFORMED = [b'{"prompt": ', {"prompt": ""}, {"prompt": [999]}, {"prompt": "a" * 999}, {"prompt": "a", "tools": [{}]}]
+SPACES = [197, 198, 201, 220]
 COLOURS = {"type": "object", "properties": {"colour": {"enum": ["red", "blue"]}}, "required": ["colour"]}
 PAINT = {"name": "paint", "description": "", "parameters": COLOURS}
 
@@ -51,16 +52,18 @@ def question(rng, llm, server):
 def chats(rng, server):
     """One conversation with a tool in each dialect, and the idle server's answer to the first."""
     messages, most = [{"role": "user", "content": "abc"[rng.randrange(3)] * rng.randint(1, 40)}], rng.randint(50, 110)
-    choice, seed = rng.choice(["auto", "required", "required"]), {"seed": rng.randrange(99)}
+    choice = rng.choice(["auto", "required", "required"])
+    sampling = {"seed": rng.randrange(99), "logit_bias": dict.fromkeys(SPACES, -20)}  # Or few calls would end in time.
     chat = {"messages": messages, "max_tokens": most, "tools": [{"type": "function", "function": PAINT}]}
     chat |= {"tool_choice": choice, "reasoning_effort": "none"}
     responses = {"input": messages, "max_output_tokens": most, "tools": [{"type": "function", **PAINT}]}
     responses |= {"tool_choice": choice, "reasoning": {"effort": "none"}}
     anthropic = {"messages": messages, "max_tokens": most, "tools": [{"name": "paint", "input_schema": COLOURS}]}
     anthropic |= {"tool_choice": {"type": choice.replace("required", "any")}, "thinking": {"type": "disabled"}}
-    answer = gist(CHAT, server.ask(CHAT, chat | seed)[1])
+    answer = gist(CHAT, server.ask(CHAT, chat | sampling)[1])
     return [
-        (path, body | seed, answer) for path, body in {CHAT: chat, RESPONSES: responses, MESSAGES: anthropic}.items()
+        (path, body | sampling, answer)
+        for path, body in {CHAT: chat, RESPONSES: responses, MESSAGES: anthropic}.items()
     ]
 
 
