@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 
 from npu.tests import tiny
@@ -91,7 +92,8 @@ def test_at_a_terminal_lines_are_edited_and_kept_and_ctrl_c_loses_nothing(folder
         press("\x1b[A\x01not \r", "Yes")  # Up, and to the start of the line.
         press("", "> ")
         press("half a line", "half a line")
-        time.sleep(0.2)  # readline sees a signal only while it waits for a key.
+        while psutil.Process(process.pid).status() != psutil.STATUS_SLEEPING:  # Only then does readline see a signal.
+            time.sleep(0.01)
         process.send_signal(signal.SIGINT)
         press("", "Ctrl-D")
         press("", "> ")

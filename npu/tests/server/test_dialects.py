@@ -279,6 +279,7 @@ def test_no_value_in_any_field_gives_a_500(server):
         (RESPONSES, ResponsesDialect, responses),
         (MESSAGES, MessagesDialect, {"messages": messages, "system": "a", "thinking": {"type": "enabled"}}),
     ]
+    failed = []
     for path, dialect, body in bodies:
         body |= {"tools": dialect.TOOLS, **dialect.NAMED}
         assert server.ask(path, body | {dialect.LENGTH: 2})[0] == 200
@@ -286,7 +287,8 @@ def test_no_value_in_any_field_gives_a_500(server):
         cases += [
             body | each | {dialect.LENGTH: 2, "tool_choice": None} for each in spoilt(shared) if isinstance(each, dict)
         ]
-        assert [case for case in cases if server.ask(path, case)[0] >= 500] == []
+        failed += [case for case in cases if server.ask(path, case)[0] >= 500]
+    assert failed == []
 
 
 def test_only_the_named_site_may_call_from_a_browser(server):

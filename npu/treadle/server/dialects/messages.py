@@ -113,7 +113,7 @@ class ToolChoice(Object):
 
 
 class Thinking(Object):
-    harmless = {"display": ("summarized",)}
+    harmless = any_value("display")
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: Count = _EFFORTS["medium"]
 

@@ -128,7 +128,7 @@ class Responses(Generate, Conversing):
         **any_value("client_metadata", "max_tool_calls"),  # The second counts only the server's own tools.
         "background": (False,),
         "include": ([], ["reasoning.encrypted_content"]),
-        "stream_options": ({}, {"include_obfuscation": False}),
+        "stream_options": ({}, {"include_obfuscation": False}, {"include_usage": True}),
         "top_logprobs": (0,),
         "truncation": ("disabled",),
     }
@@ -224,7 +224,7 @@ class ResponsesReply(BlocksReply[Responses]):
         return super()._frame(event | {"sequence_number": self._sent})
 
     def _object(self, output: Output | None) -> dict[str, Any]:
-        body, usage = self._body, self._usage
+        body, usage, sampling = self._body, self._usage, self._usage.prompts[0].sampling
         is_cut = output and output.finish_reason == "length"
         counts = {
             "input_tokens": usage.prompt,
@@ -234,7 +234,7 @@ class ResponsesReply(BlocksReply[Responses]):
             "total_tokens": usage.prompt + usage.new,
         }
         repeated = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id"}
-        repeated |= {"reasoning", "temperature", "tool_choice", "tools", "top_p"}
+        repeated |= {"reasoning", "tool_choice", "tools"}
         return body.model_dump(include=repeated) | {
             "id": f"resp_{self._id}",
             "object": "response",
@@ -244,6 +244,8 @@ class ResponsesReply(BlocksReply[Responses]):
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
             "error": None,
             "store": False,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
             "output": [self._item(block, is_done=True) for block in self._blocks] if output else [],
             "usage": counts if output else None,
         }
