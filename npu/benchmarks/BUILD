@@ -19,6 +19,12 @@ py_binary(
 )
 
 py_binary(
+    name = "constraints",
+    srcs = ["constraints.py"],
+    deps = ["//npu:cli"],
+)
+
+py_binary(
     name = "drafting",
     srcs = ["drafting.py"],
     deps = ["//npu:cli"],

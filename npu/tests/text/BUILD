@@ -11,6 +11,7 @@ pytest_test(
     name = "replies_test",
     timeout = "long",
     srcs = ["test_replies.py"],
+    slow = True,
     deps = [
         "//npu/tests:chats",
         "//npu/tests:tiny",

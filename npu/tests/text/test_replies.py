@@ -11,6 +11,7 @@ from pathlib import Path
 import jsonschema
 import numpy as np
 import pytest
+import tokenizers
 
 from npu.tests import chats, tiny
 from npu.tests.chats import TEMPLATES, tool
@@ -53,7 +54,11 @@ CALLS = [("edit", ARGUMENTS), ("edit_all", {})]
 
 
 def prompts_of(folder, template, added=(), **settings):
-    tokenizer = load_tokenizer(chats.write_chat(folder, template, added, **settings), None)
+    return read_prompts(chats.write_chat(folder, template, added, **settings))
+
+
+def read_prompts(folder):
+    tokenizer = load_tokenizer(folder, None)
     spec = types.SimpleNamespace(vocabulary=tiny.VOCABULARY)
     return Prompts(types.SimpleNamespace(tokenizer=lambda: tokenizer, folder=folder, spec=spec, vocab_file=None), 10**5)
 
@@ -85,7 +90,7 @@ def recite(prompts, conversation, text, **sampling):
         logits[END], logits[ids[step : step + 1]] = 1, 2
         return logits
 
-    return run(prompts, conversation, logits_at, **sampling)
+    return run(prompts, conversation, logits_at, **{"max_new_tokens": len(ids) + 50} | sampling)
 
 
 def rendered(prompts, conversation, calls, **fields):
@@ -136,6 +141,7 @@ def test_reasoning_is_parted_from_text_and_a_schema_holds_only_the_text(tmp_path
     assert (output.reasoning, output.text) == ("a < b\n\nso c", '{"a": 1}')
 
 
+EITHER_KEY = [{"required": ["a"]}, {"required": ["b"]}]
 AWKWARD = [
     tool("f", ["mode"], mode={"enum": ["a", "ab", "it's", 1, None]}, m={"type": ["string", "null"]}, any={}),
     tool(
@@ -147,26 +153,28 @@ AWKWARD = [
     tool("tree", ["size"], size={"type": "number", "maximum": 1}, kids={"type": "array", "items": {"$ref": "#"}}),
     {"type": "function", "function": {"name": "free", "parameters": {"additionalProperties": COUNT}}},
     {"type": "function", "function": {"name": "bare"}},
+    {"function": {"name": "one", "parameters": {"properties": {"a": COUNT, "b": COUNT}, "anyOf": EITHER_KEY}}},
 ]
 TAGS = ["</arg>", "</is>", "<q>", "</think>", "<|end|><assistant>", "<next>", "</call>", '"}', '",', "\n</arg>\n<"]
 
 
+@pytest.mark.parametrize("rounds", [1, pytest.param(12, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("form", TEMPLATES)
-def test_whatever_a_model_wants_its_calls_fit_their_schemas(tmp_path, form):
+def test_whatever_a_model_wants_its_calls_fit_their_schemas(tmp_path, form, rounds):
     prompts, random = prompts_of(tmp_path, TEMPLATES[form], TAGS), np.random.default_rng(0)
     closers = np.zeros(tiny.VOCABULARY, np.float32)
     closers[[END, *prompts.tokenizer.encode("".join(TAGS) + "\"'}]),")]] = 3
     schemas = {each["function"]["name"]: each["function"].get("parameters", {"maxProperties": 0}) for each in AWKWARD}
     called = set()
-    for choice in [*schemas, *schemas, "required", "required", "auto"] * int(os.environ.get("TREADLE_WALKS", "1")):
-        conversation = Conversation([QUESTION], AWKWARD, choice)
+    for choice in [*schemas, "required", "auto"] * rounds:
+        conversation = Conversation([QUESTION], AWKWARD, choice, reasoning_effort=random.choice(["none", "low"]))
         output, _ = run(prompts, conversation, lambda _: closers, temperature=1, seed=int(random.integers(10**9)))
         assert choice == "auto" or output.finish_reason in ("tool_calls", "length")
         for call in output.tool_calls:
             assert choice in ("auto", "required") or (call.name, len(output.tool_calls)) == (choice, 1)
             jsonschema.validate(call.arguments, schemas[call.name])
             called.add(call.name)
-    assert called == set(schemas)
+    assert len(called) >= (len(schemas) if rounds > 1 else 5)
 
 
 @pytest.mark.parametrize(
@@ -205,6 +213,21 @@ def test_text_beside_calls(tmp_path, asked, sampling, text, expected):
     prompts = prompts_of(tmp_path, TEMPLATES["json"], ["<call>", "</call>"])
     output, _ = recite(prompts, Conversation([QUESTION], TOOLS, **asked), text, **sampling)
     assert (output.text, len(output.tool_calls), output.finish_reason) == expected
+
+
+def test_a_tokenizer_that_adds_a_first_space_can_be_forced(tmp_path):
+    pieces = [*(f"<0x{byte:02X}>" for byte in range(256)), "<eos>", "▁"]
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({p: i for i, p in enumerate(pieces)}, [], byte_fallback=True)
+    )
+    tokenizer.save(
+        str(chats.write_chat(tmp_path, TEMPLATES["json"], tokenizer_class="LlamaTokenizer") / "tokenizer.json")
+    )
+    prompts, logits = read_prompts(tmp_path), np.zeros(tiny.VOCABULARY, np.float32)
+    logits[list(b'"}')] = 1
+    assert prompts.tokenizer.encode("a", add_special_tokens=False) == [257, ord("a")]
+    output, _ = run(prompts, Conversation([QUESTION], TOOLS, "edit_all", reasoning_effort="none"), lambda _: logits)
+    assert [(call.name, call.arguments) for call in output.tool_calls] == [("edit_all", {})]
 
 
 def test_a_call_that_is_cut_short_is_no_call(tmp_path):

@@ -145,7 +145,7 @@ class ChatFormat:
     def _syntaxes(self) -> tuple[CallSyntax, ...]:
         for spell in self._spellings:
             with contextlib.suppress(ValueError):
-                return tuple(spellings.with_habits(infer(spell), self._has_token))
+                return tuple(spellings.with_habits(infer(spell), self._framing, self._has_token))
         return ()
 
     def _has_token(self, text: str) -> bool:

@@ -40,6 +40,7 @@ class Conversation:
         if not _is_list(self.messages) or not self.messages:
             raise UserError('a conversation is a list of one or more {"role": ..., "content": ...} messages')
         object.__setattr__(self, "messages", _messages(self.messages))
+        object.__setattr__(self, "tool_choice", self.tool_choice or "auto")
         object.__setattr__(self, "tools", _tools(self.tools or ()))
         if not isinstance(variables := self.chat_template_kwargs or {}, Mapping):
             raise UserError(f"chat_template_kwargs must be a dict, not {type(variables).__name__}")
@@ -92,6 +93,7 @@ def _messages(given: Sequence[Any]) -> list[dict[str, Any]]:
         ):
             raise UserError(f'a conversation is a list of {{"role": ..., "content": ...}} messages, unlike {where}')
         message = {key: value for key, value in each.items() if value is not None}
+        message["role"] = "system" if message["role"] == "developer" else message["role"]
         message["content"] = _text(message.get("content", ""), where)
         if calls := message.pop("tool_calls", None):
             if not _is_list(calls):

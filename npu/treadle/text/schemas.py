@@ -135,7 +135,7 @@ def alternatives(schema: Any, root: Schema) -> list[Schema]:
             done += _by_type(each)
             continue
         parts = [_target(each.pop(key), root)] if key == "$ref" else each.pop(key)
-        if not (isinstance(parts, list) and all(isinstance(p, dict) and not p.keys() & each.keys() for p in parts)):
+        if not (isinstance(parts, list) and all(isinstance(p, dict) and p | each == each | p for p in parts)):
             break
         if parts[1:] and (key == "allOf" or (key == "oneOf" and not _are_apart(parts))):
             break

@@ -22,6 +22,7 @@ from treadle_common.errors import UserError, located
 # takes memory only where it is touched.
 _STACK_BYTES = 128 << 20
 _STACK_LOCK = threading.Lock()
+_LONGEST_TOKEN = 64  # Bytes. Passing over a longer one costs only a step.
 _KEPT_REPLIES = 8  # An agent sends the same tools with every turn.
 # Given free white space, a small model may write nothing else until its tokens run out.
 _LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -132,7 +133,22 @@ class _Vocabulary:
         self.bos_token_id, self.eos_token_id, self.special_token_ids = None, eos_ids[0], eos_ids
 
     def __call__(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False)
+        """The tokens of a text that a grammar forces. A tokenizer may add a space, and then the longest tokens do."""
+        ids, rest = self._tokenizer.encode(text, add_special_tokens=False), text.encode()
+        if (
+            all(i < len(self.tokens) and i not in self.special_token_ids for i in ids)
+            and b"".join(self.tokens[i] for i in ids) == rest
+        ):
+            return ids
+        ids = []
+        while size := next((n for n in range(min(len(rest), _LONGEST_TOKEN), 0, -1) if rest[:n] in self._ids), 0):
+            ids.append(self._ids[rest[:size]])
+            rest = rest[size:]
+        return ids
+
+    @functools.cached_property
+    def _ids(self) -> dict[bytes, int]:
+        return {token: i for i, token in enumerate(self.tokens) if i not in self.special_token_ids}
 
 
 def _start(index: llguidance.LLTokenizer, grammar: str, what: str) -> Constraint:

@@ -81,7 +81,8 @@ def _arguments(rules: Rules, syntax: CallSyntax, name: str, schema: Schema) -> s
         if not (form := syntax.parameters):
             return values.value(schema | {"type": "object"})
         pair = functools.partial(_parameter, values, form, schema)
-        return values.members(parameters_of(schema), fixed(form.first), fixed(form.between), pair)
+        options = [values.members(each, fixed(form.first), fixed(form.between), pair) for each in parameters_of(schema)]
+        return rules.add(" | ".join(each or '""' for each in options))
 
 
 def _parameter(values: ValueRules, form: Parameters, root: Schema, key: str | None, schema: Any) -> str:

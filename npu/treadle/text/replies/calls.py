@@ -36,21 +36,23 @@ class CallParser:
         syntax, names = self._syntax, list(self._tools)
         # The character after a name shows that it is not the start of a longer one.
         ends = [pattern(syntax.after_name, n) if syntax.after_name.strip() else r"(?=[^\w.:/-])" for n in names]
-        heads = [re.escape(name) + end for name, end in zip(names, ends, strict=True)]
-        yield from self._take(pattern(syntax.opening))
+        heads = "|".join(f"({re.escape(name)}){end}" for name, end in zip(names, ends, strict=True))
+        yield from self._match(pattern(syntax.opening))
         while True:
-            name = names[(yield from self._take(*heads))]
+            _, found = yield from self._match(heads)
+            name = found[found.lastindex or 0]
             self._emit("name", name)
             yield from self._parameters(syntax.parameters, self._tools[name]) if syntax.parameters else self._value()
             self._emit("called", name)
             if syntax.separator is None:
                 return
-            yield from self._take(pattern(syntax.separator))
+            yield from self._match(pattern(syntax.separator))
 
     def _parameters(self, form: Parameters, root: Schema) -> Reading[None]:
-        syntax, schema = self._syntax, parameters_of(root)
+        syntax, objects = self._syntax, parameters_of(root)
         ends = [f"(?={pattern(text)})" for text in (syntax.closing, syntax.separator) if text]
-        keys = "|".join(map(re.escape, sorted(schema.get("properties", ()), key=len, reverse=True))) or r"[\w.-]+"
+        listed = {key for each in objects for key in (*each.get("properties", ()), *each.get("required", ()))}
+        keys = "|".join([*map(re.escape, sorted(listed, key=len, reverse=True)), r"[\w.-]+"])
         # A raw string's own white space must be left to it.
         after_keys = [
             pattern(text) for text in dict.fromkeys([*([form.raw.after_key] if form.raw else []), *form.after_key])
@@ -63,12 +65,12 @@ class CallParser:
             if index >= len(heads):
                 return self._write("}")
             self._write(f"{comma}{_quoted(found[1])}: ")
-            kinds = untyped(member(schema, found[1]), root)
+            kinds = untyped(member(objects[0], found[1]), root)
             if form.raw and form.raw.after_key not in form.after_key:  # The tag has told the type.
                 kinds = Untyped(kinds.strings * (index == 0), "", {})
             if not (form.raw and kinds.strings and (yield from self._raw(form.raw, kinds))):
                 yield from self._value()
-                yield from self._take(pattern(form.after_value))
+                yield from self._match(pattern(form.after_value))
             before, comma = form.between, ", "
 
     def _raw(self, raw: RawString, kinds: Untyped) -> Reading[bool]:
@@ -137,9 +139,6 @@ class CallParser:
                     self._advance(found.end())
                     return index, found
             yield
-
-    def _take(self, *patterns: str) -> Reading[int]:
-        return (yield from self._match(*patterns))[0]
 
     def _advance(self, count: int) -> str:
         taken, self._text = self._text[:count], self._text[count:]

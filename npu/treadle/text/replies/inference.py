@@ -51,10 +51,10 @@ def infer(spell: Spell) -> CallSyntax:
         after_name = _without_end(cut(spelt(Call(TOOL, {})), TOOL)[1].replace(TOOL, NAME), to_end.removeprefix(last))
         if not (to_key.startswith(after_name) and after_number.endswith(between)):
             raise ValueError("the parameters are not written alike")
-        others = [([], "["), ({}, "{"), (0.5, "0"), (True, "rue"), (None, "null" if "null" in pair(None) else "None")]
         after_keys = [to_number]
         if raw and to_text != to_number:  # The tag tells the type.
-            after_keys += [cut(pair(value), KEY, start)[1].rstrip("tT") for value, start in others]
+            others = (cut(pair(value), KEY, after_number)[1] for value in ([], {}, 0.5, True, None))
+            after_keys += [re.sub(r"(\[\]|\{\}|0\.5|[tT]rue|null|None)$", "", text) for text in others]
         after_key = tuple(dict.fromkeys(each.rstrip() if raw else each for each in after_keys))
         parameters = Parameters(to_key[len(after_name) :], after_key, after_number.removesuffix(between), between, raw)
     try:

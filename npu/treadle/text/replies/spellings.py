@@ -52,7 +52,7 @@ def with_channels(framing: Framing) -> Framing:
     return replace(framing, text_opens=text_opens, text_closes=(framing.reasoning_close,))
 
 
-def with_habits(syntax: CallSyntax, has_token: Callable[[str], bool]) -> list[CallSyntax]:
+def with_habits(syntax: CallSyntax, framing: Framing, has_token: Callable[[str], bool]) -> list[CallSyntax]:
     """Some models also open a call in ways that their templates do not."""
     if syntax.opening == "to=functions." and syntax.after_name.startswith("<|channel|>"):
         openings = [f"<|channel|>{channel} to=functions." for channel in ("commentary", "analysis")]
@@ -62,6 +62,8 @@ def with_habits(syntax: CallSyntax, has_token: Callable[[str], bool]) -> list[Ca
         openings += ['{"type": "function", "name": "', *['<|python_tag|>{"name": "'] * has_token("<|python_tag|>")]
     elif syntax.opening.startswith("<|tool_call|>["):
         openings.append(syntax.opening.replace("|", ""))
+    elif syntax.opening and framing.reasoning_close.endswith(syntax.opening):  # It is a message's header.
+        openings.append("")
     return [replace(syntax, opening=opening) for opening in openings]
 
 

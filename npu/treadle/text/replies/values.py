@@ -39,12 +39,14 @@ def untyped(schema: Any, root: Schema) -> Untyped:
     return Untyped(strings, "|".join(scalars), containers)
 
 
-def parameters_of(root: Schema) -> Schema:
-    """The one object whose members are written as parameters."""
+def parameters_of(root: Schema) -> list[Schema]:
+    """The objects whose members are written as parameters. They differ only in which are required."""
     objects = [each for each in alternatives(root, root) if each.get("type") == "object"]
-    if len(objects) != 1 or objects[0].keys() & {*OBJECT_LIMITS, "const"}:
+    members = [(each.get("properties"), each.get("additionalProperties")) for each in objects]
+    is_limited = any(each.keys() & {*OBJECT_LIMITS, "const"} for each in objects)
+    if not objects or is_limited or any(each != members[0] for each in members):
         raise UserError("this model writes arguments one by one, so the schema must be one object with properties")
-    return objects[0]
+    return objects
 
 
 def member(schema: Schema, key: str) -> Any:
