@@ -15,6 +15,31 @@ pytest_test(
     ],
 )
 
+# Outside the sandbox, so that it can download the model into the user's cache.
+pytest_test(
+    name = "agent_test",
+    timeout = "long",
+    srcs = ["test_agent.py"],
+    env_inherit = [
+        "HF_ENDPOINT",
+        "HF_HOME",
+        "HF_HUB_DISABLE_XET",
+        "HOME",
+        "REQUESTS_CA_BUNDLE",
+        "SSL_CERT_FILE",
+    ],
+    hardware = [],
+    slow = True,
+    tags = [
+        "exclusive",
+        "no-sandbox",
+    ],
+    deps = [
+        "//npu/tests:chats",
+        "//npu/treadle",
+    ],
+)
+
 pytest_test(
     name = "invariance_test",
     timeout = "long",

@@ -348,6 +348,7 @@ def test_the_final_message_is_continued(tmp_path, begun, text, expected):
         (None, {"tools": [{"name": "edit"}]}, "tool 1 must have the form"),
         (None, {"tools": [tool("a b")]}, "the name of tool 1"),
         (None, {"tools": [tool("f", a={"type": "colour"})]}, "the tool f: .*colour"),
+        (None, {"tools": [tool("f", a={"const": 10**400})]}, "the tool f: .*out of range"),
         (None, {"tools": [tool("f", a={"not": TEXT})]}, "the tool f: .*not"),
         (None, {"tools": [tool("f", a={"enum": {1}})]}, "the tool f: .*not JSON"),
         (None, {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "content of message 1"),

@@ -140,10 +140,11 @@ def _outputs(pieces: Iterable[Piece]) -> list[Output]:
 
 def _restored(kind: type[_Event], fields: dict[str, Any], call_kind: type) -> _Event:
     """From the plain values in which it came from rank 0."""
-    calls, fields = [call_kind(**call) for call in fields["tool_calls"]], dict(fields)
+    fields = dict(fields)
+    calls = [call_kind(**call) for call in fields["tool_calls"]]
     fields["tool_calls"] = tuple(calls) if kind is Piece else calls
     if scores := fields["logprobs"]:
-        fields["logprobs"] = [Logprob(**each | {"top": [*map(tuple, each["top"])]}) for each in scores]
+        fields["logprobs"] = [Logprob(**score | {"top": [*map(tuple, score["top"])]}) for score in scores]
     if cut := fields.get("cut_call"):
         fields["cut_call"] = ToolCallDelta(**cut)
     return kind(**fields)

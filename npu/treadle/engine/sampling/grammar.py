@@ -114,7 +114,7 @@ class Grammars:
         return _start(self._spelt_out, grammar, what)
 
     def _tool_of(self, schema: str) -> None:
-        _start(self._spelt_out, llguidance.LLMatcher.grammar_from_json_schema(schema, _LAYOUT), "schema")
+        _start(self._spelt_out, _translate("schema", schema), "schema")
 
     @functools.cached_property
     def _spelt_out(self) -> llguidance.LLTokenizer:
@@ -167,13 +167,17 @@ def _answer(sampling: Sampling) -> tuple[str, str]:
         text = json.dumps(schemas.enforceable(schemas.checked(sampling.json_schema), sampling.strict))
     elif len(text := "".join(sampling.choice) + (sampling.regex or sampling.grammar or "")) > schemas.MOST_BYTES:
         raise UserError(f"the {what} has {len(text)} bytes, and the limit is {schemas.MOST_BYTES}")
+    elif sampling.choice:  # As one lexeme, in which no choice hides a longer one.
+        text = "start: CHOICE\nCHOICE: " + " | ".join(json.dumps(each, ensure_ascii=False) for each in sampling.choice)
+    return what, _translate(what, text)
+
+
+def _translate(what: str, text: str) -> str:
     try:
         if what == "schema":
-            return what, llguidance.LLMatcher.grammar_from_json_schema(text, _LAYOUT)
+            return llguidance.LLMatcher.grammar_from_json_schema(text, _LAYOUT)
         if what == "regex":
-            return what, llguidance.LLMatcher.grammar_from_regex(text)
-        if what == "choice":  # As one lexeme, in which no choice hides a longer one.
-            text = "start: CHOICE\nCHOICE: " + " | ".join(json.dumps(c, ensure_ascii=False) for c in sampling.choice)
-        return what, llguidance.grammar_from("grammar", text.removeprefix("\ufeff"))
+            return llguidance.LLMatcher.grammar_from_regex(text)
+        return llguidance.grammar_from("grammar", text.removeprefix("\ufeff"))
     except ValueError as error:
         raise UserError(f"the {what} is not valid: {error}") from error

@@ -20,6 +20,7 @@ Spell = Callable[[Sequence[Call]], str]
 TOOL, OTHER_TOOL, KEY, OTHER_KEY = "probe_alpha", "probe_beta", "key_alpha", "key_beta"
 CALL_IDS = ("ProbeIdAa", "ProbeIdBb")
 _TEXT, _NUMBER = "ProbeValue", 7351
+_OTHER_VALUES: list[Any] = [[], {}, 0.5, True, None]
 PROBE = Call(TOOL, {KEY: _TEXT})
 
 
@@ -53,7 +54,7 @@ def infer(spell: Spell) -> CallSyntax:
             raise ValueError("the parameters are not written alike")
         after_keys = [to_number]
         if raw and to_text != to_number:  # The tag tells the type.
-            others = (cut(pair(value), KEY, after_number)[1] for value in ([], {}, 0.5, True, None))
+            others = [cut(pair(value), KEY, after_number)[1] for value in _OTHER_VALUES]
             after_keys += [re.sub(r"(\[\]|\{\}|0\.5|[tT]rue|null|None)$", "", text) for text in others]
         after_key = tuple(dict.fromkeys(each.rstrip() if raw else each for each in after_keys))
         parameters = Parameters(to_key[len(after_name) :], after_key, after_number.removesuffix(between), between, raw)
