@@ -72,7 +72,7 @@ class Sampling:
 
 
 def checkpoint_defaults(folder: Path) -> dict[str, Any]:
-    """The fields of `Sampling` that generation_config.json states, as transformers reads them."""
+    """The fields of `Sampling` that generation_config.json states. With `do_sample` false, the temperature is 0."""
     config = Config.read(folder / "generation_config.json", optional=True)
     names = ("temperature", "top_p", "min_p", "repetition_penalty")
     stated: dict[str, Any] = {name: config.number(name) for name in names if name in config}

@@ -143,7 +143,8 @@ def _restored(kind: type[_Event], fields: dict[str, Any], call_kind: type) -> _E
     fields = dict(fields)
     calls = [call_kind(**call) for call in fields["tool_calls"]]
     fields["tool_calls"] = tuple(calls) if kind is Piece else calls
-    if scores := fields["logprobs"]:
+    scores: list[dict[str, Any]] | None = fields["logprobs"]
+    if scores:
         fields["logprobs"] = [Logprob(**score | {"top": [*map(tuple, score["top"])]}) for score in scores]
     if cut := fields.get("cut_call"):
         fields["cut_call"] = ToolCallDelta(**cut)
