@@ -138,14 +138,17 @@ def _outputs(pieces: Iterable[Piece]) -> list[Output]:
     return [outputs[index] for index in range(len(outputs))]
 
 
+def _logprob(fields: dict[str, Any]) -> Logprob:
+    return Logprob(fields["token_id"], fields["offset"], fields["logprob"], list(map(tuple, fields["top"])))
+
+
 def _restored(kind: type[_Event], fields: dict[str, Any], call_kind: type) -> _Event:
     """From the plain values in which it came from rank 0."""
     fields = dict(fields)
     calls = [call_kind(**call) for call in fields["tool_calls"]]
     fields["tool_calls"] = tuple(calls) if kind is Piece else calls
-    scores: list[dict[str, Any]] | None = fields["logprobs"]
-    if scores:
-        fields["logprobs"] = [Logprob(**score | {"top": [*map(tuple, score["top"])]}) for score in scores]
+    if fields["logprobs"]:
+        fields["logprobs"] = list(map(_logprob, fields["logprobs"]))
     if cut := fields.get("cut_call"):
         fields["cut_call"] = ToolCallDelta(**cut)
     return kind(**fields)
