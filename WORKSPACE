@@ -43,6 +43,16 @@ hub_model(
     model = "HuggingFaceTB/SmolLM2-360M-Instruct",
 )
 
+hub_model(
+    name = "gpt2",
+    model = "openai-community/gpt2",
+)
+
+hub_model(
+    name = "granite_4_350m",
+    model = "ibm-granite/granite-4.0-350m",
+)
+
 googletest(name = "googletest")
 
 simde(name = "simde")

@@ -23,11 +23,14 @@ constants:
   MOST_HEAD_DIM: 512 # Kernels keep a head's values on the stack.
   MOST_KEY_DIM: 1024 # And its keys.
   MOST_TAPS: 16 # And a convolution's inputs.
+  MOST_STREAMS: 8 # And the mixes of a hyper-connection.
   SAMPLED_AT_ONCE: 4096 # Logits of a row in one task.
 
 enums:
   # What becomes of a product. For the gated two, each panel holds 8 gate rows and then their 8 up rows.
   Epilogue: [STORE, ADD, SILU_GATED, GELU_GATED]
+  # As `Activation` of backends/operands.py names them.
+  Activation: [GELU_ERF, GELU_TANH, RELU2, SWIGLU_CLAMPED, SWIGLU_CLAMPED_AFTER, SWIGLU_OAI]
 
 ops:
   - name: gather_rows
@@ -71,6 +74,96 @@ ops:
       norm: f32[dim]?
       eps: float
       out: mut f32[capacity, heads, dim]
+
+  - name: layer_norm
+    doc: Brings each row to a mean of 0 and a variance of 1, multiplies it by `weight`, and adds `bias`.
+    args:
+      rows: i32[1]
+      x: f32[capacity, width]
+      weight: f32[width]
+      bias: f32[width]
+      eps: float
+      out: mut f32[capacity, width]
+
+  - name: norm_groups
+    doc: As rms_norm, in place, on consecutive groups of values from `start` on.
+    args:
+      rows: i32[1]
+      weight: f32[groups, size]
+      eps: float
+      start: int
+      x: mut f32[capacity, width]
+    require:
+      - 0 <= start <= width - groups * size
+
+  - name: activate
+    doc: Applies an activation. A SwiGLU reads the first half of a row as gates for the second.
+    args:
+      rows: i32[1]
+      x: f32[capacity, inputs]
+      activation: Activation
+      limit: float
+      alpha: float
+      out: mut f32[capacity, width]
+    require:
+      - inputs == width * (2 if activation.name.startswith("SWIGLU") else 1)
+
+  - name: multiply
+    doc: Multiplies each head by its factor or, with `sigmoid`, by the sigmoid of that plus its bias.
+    args:
+      rows: i32[1]
+      x: f32[capacity, heads, dim]
+      factors: f32[capacity, heads]
+      sigmoid: bool
+      bias: f32[heads]?
+      out: mut f32[capacity, heads, dim]
+
+  - name: scale
+    doc: Multiplies by `factor`. With `add`, adds that to `out`.
+    args:
+      rows: i32[1]
+      x: f32[capacity, width]
+      factor: float
+      add: bool
+      out: mut f32[capacity, width]
+
+  - name: columns
+    doc: Copies each row from `start` on. Past its end, it begins again.
+    args:
+      rows: i32[1]
+      x: f32[capacity, inputs]
+      start: int
+      out: mut f32[capacity, width]
+    require:
+      - start >= 0
+
+  - name: read_streams
+    doc: Sums a row's streams, each times the sigmoid of its mix, plus `eps`.
+    args:
+      rows: i32[1]
+      x: f32[capacity, streams, width]
+      mixes: f32[capacity, count]
+      scales: f32[count]
+      biases: f32[count]
+      eps: float
+      out: mut f32[capacity, width]
+    require:
+      - streams <= count and streams <= MOST_STREAMS
+
+  - name: write_streams
+    doc: Stirs a row's streams by a matrix whose rows and columns sum to 1, and adds a share of `update` to each.
+    args:
+      rows: i32[1]
+      x: f32[capacity, streams, width]
+      mixes: f32[capacity, count]
+      scales: f32[count]
+      biases: f32[count]
+      eps: float
+      iterations: int
+      update: f32[capacity, width]
+      out: mut f32[capacity, streams, width]
+    require:
+      - count == streams * (2 + streams) and streams <= MOST_STREAMS
 
   - name: soft_cap
     doc: Turns each value into `cap * tanh(value / cap)`.
@@ -261,6 +354,39 @@ ops:
     require:
       - experts <= 4096 and experts % groups == 0 and 0 < chosen <= kept_groups * (experts // groups) <= experts
 
+  - name: route_by_roots
+    doc: >
+      As route, with scores that are square roots of softplus, and are normalised. With `token_ids`, a token's row of
+      `listed` names its experts.
+    args:
+      rows: i32[1]
+      logits: f32[capacity, experts]
+      choice_bias: f32[experts]?
+      token_ids: i32[tokens, 1]?
+      listed: f32[vocabulary, chosen]?
+      scale: float
+      weights: mut f32[capacity, chosen]
+      choices: mut i32[capacity, chosen]
+    require:
+      - 0 < chosen <= experts <= 4096 and (token_ids is None) == (listed is None) != (choice_bias is None)
+
+  - name: scale_choices
+    doc: Multiplies each weight by its expert's scale.
+    args:
+      rows: i32[1]
+      choices: i32[capacity, chosen]
+      scales: f32[experts]
+      weights: mut f32[capacity, chosen]
+
+  - name: split_zero_experts
+    doc: Sums the weights of the experts from `experts` on, and puts a token's lowest expert in their place, with none.
+    args:
+      rows: i32[1]
+      experts: int
+      weights: mut f32[capacity, chosen]
+      choices: mut i32[capacity, chosen]
+      totals: mut f32[capacity, 1]
+
   - name: sort_pairs
     doc: >
       Sorts the (token, expert) pairs by expert. Pair `p` copies token `sources[p]`, and a token's pairs are
@@ -294,6 +420,18 @@ ops:
       frequencies: f32[pairs]
       magnitude: float
       out: mut f32[capacity, 2, pairs]
+
+  - name: rotate
+    doc: Turns `2 * pairs` values of each head in place, from `start` on.
+    args:
+      rows: i32[1]
+      angles: f32[capacity, 2, pairs]
+      start: int
+      interleaved: bool
+      inverse: bool
+      x: mut f32[capacity, heads, dim]
+    require:
+      - 0 <= start <= dim - 2 * pairs
 
   - name: rope_and_cache
     doc: >
@@ -366,7 +504,7 @@ ops:
 
   - name: convolve
     doc: >
-      SiLU of each channel's causal convolution. Sequence `s` has the rows from `bounds[s]` to `bounds[s + 1]`. Its table
+      Each channel's causal convolution. Sequence `s` has the rows from `bounds[s]` to `bounds[s + 1]`. Its table
       has the slot that it starts from, and then the slot that takes the state after each row; -1 is zeros, or none.
     args:
       sequences: i32[1]
@@ -375,6 +513,8 @@ ops:
       tables: i32[table_entries]
       x: f32[capacity, channels]
       weight: f32[taps, channels]
+      bias: f32[channels]?
+      silu: bool
       states: mut f32[slots, history, channels]
       out: mut f32[capacity, channels]
     require:
@@ -398,6 +538,120 @@ ops:
       out: mut f32[capacity, heads, value_dim]
     require:
       - width == 2 * key_heads * key_dim + heads * value_dim and heads % key_heads == 0 and key_dim <= MOST_HEAD_DIM
+
+  - name: channel_delta_rule
+    doc: As delta_rule, with a decay for each value of a key.
+    args:
+      sequences: i32[1]
+      bounds: i32[most_bounds]
+      table_starts: i32[capacity]
+      tables: i32[table_entries]
+      qkv: f32[capacity, width]
+      strengths: f32[capacity, heads]
+      decays: f32[capacity, heads, key_dim]
+      decay_rate: f32[heads]
+      decay_bias: f32[heads, key_dim]
+      key_heads: int
+      states: mut f32[slots, heads, value_dim, key_dim]
+      out: mut f32[capacity, heads, value_dim]
+    require:
+      - width == 2 * key_heads * key_dim + heads * value_dim and heads % key_heads == 0 and key_dim <= MOST_HEAD_DIM
+
+  - name: selective_scan
+    doc: Mamba-2's recurrence, on sequences and slots as in convolve. A row of `xbc` has x, and each group's B and C.
+    args:
+      sequences: i32[1]
+      bounds: i32[most_bounds]
+      table_starts: i32[capacity]
+      tables: i32[table_entries]
+      xbc: f32[capacity, width]
+      times: f32[capacity, heads]
+      decay_rate: f32[heads]
+      decay_bias: f32[heads]
+      skip: f32[heads]
+      least_time: float
+      most_time: float
+      groups: int
+      states: mut f32[slots, heads, value_dim, key_dim]
+      out: mut f32[capacity, heads, value_dim]
+    require:
+      - width == 2 * groups * key_dim + heads * value_dim and heads % groups == 0 and key_dim <= MOST_HEAD_DIM
+
+  - name: write_tokens
+    doc: Caches each token's row. This and the next four follow backends/sparse_defaults.py.
+    args:
+      rows: i32[1]
+      positions: i32[capacity]
+      table_starts: i32[capacity]
+      page_tables: i32[table_entries]
+      x: f32[capacity, width]
+      cache: mut floats[all_places, width]
+    require:
+      - cache.dtype != torch.bfloat16
+
+  - name: write_compressed
+    doc: Caches a key for each run of `stride` tokens that a token ends, from the rows of `recent` at its `places`.
+    args:
+      rows: i32[1]
+      positions: i32[capacity]
+      table_starts: i32[capacity]
+      page_tables: i32[table_entries]
+      places: i32[capacity, span]
+      recent: floats[recent_places, 2, columns]
+      bias: f32[stride, columns]
+      norm: f32[width]
+      eps: float
+      frequencies: f32[pairs]
+      magnitude: float
+      cache: mut floats[all_places, width]
+    require:
+      - cache.dtype == recent.dtype != torch.bfloat16 and 2 * pairs <= width <= MOST_KEY_DIM
+      - columns in (width, 2 * width) and span == stride * columns // width
+
+  - name: latest_tokens
+    doc: The places of the last `count` rows of a cache that has one for each `stride` tokens, in order and then -1.
+    args:
+      rows: i32[1]
+      positions: i32[capacity]
+      table_starts: i32[capacity]
+      page_tables: i32[table_entries]
+      stride: int
+      places: mut i32[capacity, count]
+
+  - name: select_tokens
+    doc: As latest_tokens, of the rows with the best merits. `candidates` is scratch space.
+    args:
+      rows: i32[1]
+      positions: i32[capacity]
+      table_starts: i32[capacity]
+      page_tables: i32[table_entries]
+      stride: int
+      queries: f32[capacity, heads, width]
+      weights: f32[capacity, heads]
+      cache: floats[all_places, width]
+      candidates: mut u8[capacity, count, 8]
+      places: mut i32[capacity, count]
+    require:
+      - cache.dtype != torch.bfloat16 and width <= MOST_KEY_DIM
+
+  - name: attend_selected
+    doc: >
+      Attention over the keys at `places`, and perhaps those of a second cache. A key starts with its value, and its
+      rest meets the last values of a head of `ends`.
+    args:
+      rows: i32[1]
+      queries: f32[capacity, heads, rank]
+      ends: f32[capacity, heads, end_dim]?
+      places: i32[capacity, count]
+      cache: floats[all_places, width]
+      more_places: i32[capacity, more_count]?
+      more_cache: floats[all_more_places, width]
+      scale: float
+      sinks: f32[heads]?
+      out: mut f32[capacity, heads, rank]
+    require:
+      - cache.dtype == more_cache.dtype != torch.bfloat16 and rank <= width <= MOST_KEY_DIM
+      - width == rank if ends is None else width - rank <= ends.shape[2]
 
   - name: sample
     doc: >

@@ -157,6 +157,12 @@ TREADLE_INLINE Vec Exp2(Vec x) {
 
 TREADLE_INLINE Vec Sigmoid(Vec x) { return 1.f / (1.f + Exp(-x)); }
 
+// log(1 + e^x). The logarithm is twice an inverse hyperbolic tangent, of no more than a third.
+TREADLE_INLINE Vec Softplus(Vec x) {
+  const Vec small = Exp(-Abs(x)), z = small / (2.f + small);
+  return Max(Vec{}, x) + z * Polynomial(z * z, {2.f / 13, 2.f / 11, 2.f / 9, 2.f / 7, 2.f / 5, 2.f / 3, 2.f});
+}
+
 // cap * tanh(x / cap)
 TREADLE_INLINE Vec Capped(Vec x, float cap) { return cap - 2 * cap / (Exp(x * (2 / cap)) + 1.f); }
 

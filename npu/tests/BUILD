@@ -13,6 +13,7 @@ py_library(
     name = "tiny",
     testonly = True,
     srcs = ["tiny.py"],
+    data = ["families.yaml"],
     deps = ["//npu/treadle"],
 )
 

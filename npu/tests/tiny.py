@@ -1,11 +1,15 @@
 """Small random checkpoints with awkward sizes, written without transformers so that tests start quickly."""
 
+import collections
 import json
 import random
+import re
+from pathlib import Path
 
 import safetensors.torch
 import tokenizers
 import torch
+import yaml
 
 from treadle.config.json_file import Config
 from treadle.model.families import read_spec
@@ -126,6 +130,12 @@ FAMILIES = {
         rope_parameters={"rope_type": "default", "rope_theta": 1000.0, "partial_rotary_factor": 0.3},
     ),
 }
+# CI gives each of these only its quickest cases.
+MORE_FAMILIES = {
+    name: _family(settings.pop("class", ""), name) | settings
+    for name, settings in yaml.safe_load(Path(__file__).with_name("families.yaml").read_text()).items()
+}
+ALL_FAMILIES = FAMILIES | MORE_FAMILIES
 
 
 def write_model(folder, family="llama", *, shards=1, dtype=torch.float32, edit=lambda tensors: None, **overrides):
@@ -134,7 +144,7 @@ def write_model(folder, family="llama", *, shards=1, dtype=torch.float32, edit=l
     The names and shapes come from Treadle's own families. The oracles load the result strictly, which checks them.
     """
     config = {
-        key: value for key, value in (CONFIG | FAMILIES[family] | overrides).items() if value or key != "head_dim"
+        key: value for key, value in (CONFIG | ALL_FAMILIES[family] | overrides).items() if value or key != "head_dim"
     }
     generator = torch.Generator().manual_seed(0)
     tensors = {}
@@ -144,7 +154,11 @@ def write_model(folder, family="llama", *, shards=1, dtype=torch.float32, edit=l
         values = torch.randn(shape, generator=generator)
         values = 1 - offsets[name] + values / 4 if name in offsets else 1.2 * values / shape[-1] ** 0.5
         # Decays slow enough for a wrong state to show many tokens later.
-        tensors[name] = (3 * values - 3 if name.endswith("A_log") else values).to(dtype)
+        values = 3 * values - 3 if name.endswith("A_log") else values
+        tensors[name] = (1 + values / 8 if name.endswith(("layer_scalar", "per_expert_scale")) else values).to(dtype)
+        if name.endswith("tid2eid"):
+            tensors[name] = torch.rand(shape[0], config["n_routed_experts"], generator=generator).topk(shape[1]).indices
+    tensors = {name: tensor.contiguous() for name, tensor in _as_published(tensors, family).items()}
     edit(tensors)
     folder.mkdir(exist_ok=True, parents=True)
     (folder / "config.json").write_text(json.dumps(config))
@@ -159,10 +173,35 @@ def write_model(folder, family="llama", *, shards=1, dtype=torch.float32, edit=l
     return folder
 
 
+def _as_published(tensors, family):
+    """Some families are published with transposed matrices, or with a layer's experts in a few tensors."""
+    if family == "gpt2":
+        return {name: tensor.T if ".c_" in name and tensor.dim() == 2 else tensor for name, tensor in tensors.items()}
+    if family == "deepseek_v4":
+        return {name.replace("_fn.weight", "_fn").replace("lm_head", "head"): each for name, each in tensors.items()}
+    if family not in ("gpt_oss", "gemma4_text", "step3p5"):
+        return tensors
+    experts = collections.defaultdict(list)
+    for name in list(tensors):
+        if match := re.fullmatch(r"(.+\.experts)\.\d+\.(\w+)\.(\w+)", name):
+            experts[match.groups()].append(tensors.pop(name))
+    for (block, part, kind), each in experts.items():
+        stack = torch.stack(each)
+        if family == "step3p5":
+            tensors[f"{block.removesuffix('mlp.experts')}moe.{part}.weight"] = stack
+        elif part != "up_proj":
+            if part == "gate_proj":
+                both = [stack, torch.stack(experts[block, "up_proj", kind])]
+                part, stack = "gate_up_proj", torch.stack(both, 2 if family == "gpt_oss" else 1).flatten(1, 2)
+            is_transposed = family == "gpt_oss" and kind == "weight"
+            tensors[f"{block}.{part}" + "_bias" * (kind == "bias")] = stack.mT if is_transposed else stack
+    return tensors
+
+
 def _shapes(spec):
-    shapes = {"model.embed_tokens.weight": spec.embedding.first.shape}
+    shapes = {f"{spec.embedding.first.name}.weight": spec.embedding.first.shape}
     weights = list(spec.weights())
-    for mixer in (layer.mixer for layer in spec.all_layers):
+    for mixer in (layer.mixer for layer in spec.all_layers if layer.mixer):
         # The order of drawing decides every value. A mixer's output is drawn after its other matrices.
         last = [each for each in mixer.weights() if not isinstance(each, VectorSpec)][-1]
         weights.remove(mixer.output)

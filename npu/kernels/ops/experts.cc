@@ -67,6 +67,27 @@ void Choose(const RouteArgs& args, int64_t token) {
   }
 }
 
+void ChooseByRoots(const RouteByRootsArgs& args, int64_t token) {
+  const auto score = [&](int64_t expert) {
+    return std::sqrt(Softplus(Splat(args.logits[token * args.experts + expert]))[0]);
+  };
+  int32_t* choices = args.choices + token * args.chosen;
+  if (args.listed) {
+    std::copy_n(args.listed + args.token_ids[token] * args.chosen, args.chosen, choices);
+  } else {
+    float merits[kMostExperts] = {};
+    bool taken[kMostExperts];
+    for (int64_t i = 0; i < args.experts; ++i) merits[i] = score(i) + args.choice_bias[i];
+    TakeLargest(merits, nullptr, args.experts, args.chosen, taken);
+    for (int64_t i = 0, at = 0; i < args.experts; ++i) {
+      if (taken[i]) choices[at++] = i;
+    }
+  }
+  float total = 1e-20f, *weights = args.weights + token * args.chosen;
+  for (int64_t i = 0; i < args.chosen; ++i) total += weights[i] = score(choices[i]);
+  for (int64_t i = 0; i < args.chosen; ++i) weights[i] = weights[i] / total * args.scale;
+}
+
 // A counting sort, which gives each pair its place.
 void SortByExpert(const SortPairsArgs& args) {
   const int32_t pairs = *args.pairs = *args.rows * args.chosen;
@@ -96,6 +117,31 @@ void SortByExpert(const SortPairsArgs& args) {
 
 void Route(const RouteArgs& args, Team& team) {
   team.ForRows(*args.rows, [&](int64_t token) { Choose(args, token); });
+}
+
+void RouteByRoots(const RouteByRootsArgs& args, Team& team) {
+  team.ForRows(*args.rows, [&](int64_t token) { ChooseByRoots(args, token); });
+}
+
+void ScaleChoices(const ScaleChoicesArgs& args, Team& team) {
+  team.ForRows(*args.rows, [&](int64_t token) {
+    for (int64_t pair = token * args.chosen; pair < (token + 1) * args.chosen; ++pair) {
+      args.weights[pair] *= args.scales[args.choices[pair]];
+    }
+  });
+}
+
+void SplitZeroExperts(const SplitZeroExpertsArgs& args, Team& team) {
+  team.ForRows(*args.rows, [&](int64_t token) {
+    int32_t* choices = args.choices + token * args.chosen;
+    const int32_t stand_in = std::min<int32_t>(*std::min_element(choices, choices + args.chosen), args.experts - 1);
+    args.totals[token] = 0;
+    for (int64_t i = 0; i < args.chosen; ++i) {
+      if (choices[i] < args.experts) continue;
+      args.totals[token] += std::exchange(args.weights[token * args.chosen + i], 0.f);
+      choices[i] = stand_in;
+    }
+  });
 }
 
 void SortPairs(const SortPairsArgs& args, Team& team) {

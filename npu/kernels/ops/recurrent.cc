@@ -45,11 +45,11 @@ void ConvolveChannels(const ConvolveArgs& args, const Sequence& sequence, int64_
       inputs[tap] = from < sequence.begin ? before[tap + row - sequence.begin] : args.x + from * channels + first;
     }
     for (int64_t i = 0; i < count; i += kLanes) {
-      Vec sum = {};
+      Vec sum = args.bias ? Load(args.bias + first + i, count - i) : Vec{};
       for (int64_t tap = 0; tap < args.taps; ++tap) {
         sum = MulAdd(Load(inputs[tap] + i, count - i), Load(args.weight + tap * channels + first + i, count - i), sum);
       }
-      Store(args.out + row * channels + first + i, sum * Sigmoid(sum), count - i);
+      Store(args.out + row * channels + first + i, args.silu ? sum * Sigmoid(sum) : sum, count - i);
     }
     if (const int64_t target = sequence.Target(row); target >= 0) {
       for (int64_t age = 0; age < args.history; ++age) std::copy_n(inputs[age + 1], count, stored(target, age));
@@ -88,41 +88,29 @@ TREADLE_INLINE void WeighRows(const float* x, int64_t depth, Row row, StateRow& 
   for (int v = 0; v < kTaskVectors; ++v) out[v] = even[v] + odd[v];
 }
 
-void UpdateRows(const DeltaRuleArgs& args, const Sequence& sequence, int64_t head, int64_t first) {
-  const int64_t dim = args.key_dim, depth = RoundUp(dim, 2), keys_width = args.key_heads * dim;
-  const int64_t count = std::min<int64_t>(kValuesInTask, args.value_dim - first);
+// Takes the values of one head from `first` on through a sequence. advance(row, head, values, state, answers) is one
+// token. `values` are its own of `inputs`, which are laid out as the output is, but in rows of `args.width`.
+template <typename Args, typename Advance>
+void ScanValues(const Args& args, const float* inputs, const Sequence& sequence, int64_t head, int64_t first,
+                Advance advance) {
+  const int64_t dim = args.key_dim, count = std::min<int64_t>(kValuesInTask, args.value_dim - first);
   // Each task's part of a slot is one stretch of memory.
   const auto stored = [&](int64_t slot, int64_t k) {
     return args.states + ((slot * args.heads + head) * args.value_dim + first) * dim + k * count;
   };
   StateRow state[kMostHeadDim];
-  float query[kMostHeadDim], key[kMostHeadDim];
-  for (int64_t k = 0; k < depth; ++k) {
+  for (int64_t k = 0; k < RoundUp(dim, 2); ++k) {
     const bool is_stored = sequence.Source() >= 0 && k < dim;
     for (int v = 0; v < kTaskVectors; ++v) {
       state[k][v] = is_stored ? Load(stored(sequence.Source(), k) + v * kLanes, count - v * kLanes) : Vec{};
     }
   }
   for (int64_t row = sequence.begin; row < sequence.end; ++row) {
-    const float *qkv = args.qkv + row * args.width, *gates = args.gates + row * 2 * args.heads + head;
-    const float* shared = qkv + head / (args.heads / args.key_heads) * dim;
-    Normalize(shared, dim, 1 / std::sqrt(static_cast<float>(dim)), query);
-    Normalize(shared + keys_width, dim, 1, key);
-    const float input = gates[args.heads] + args.decay_bias[head];
-    const float softplus = input > 20 ? input : std::log1p(std::exp(input));
-    const float fade = std::exp(args.decay_rate[head] * softplus), strength = 1 / (1 + std::exp(-gates[0]));
-    const float* values = qkv + 2 * keys_width + head * args.value_dim + first;
+    const float* own = inputs + row * args.width + head * args.value_dim + first;
     float* out = args.out + (row * args.heads + head) * args.value_dim + first;
-    StateRow corrections, answers;
-    WeighRows(key, depth, [&](int64_t k, int v) { return state[k][v]; }, corrections);
-    TREADLE_UNROLL
-    for (int v = 0; v < kTaskVectors; ++v) {
-      corrections[v] = (Load(values + v * kLanes, count - v * kLanes) - corrections[v] * fade) * strength;
-    }
-    const auto update = [&](int64_t k, int v) {
-      return state[k][v] = MulAdd(corrections[v], Splat(key[k]), state[k][v] * fade);
-    };
-    WeighRows(query, depth, update, answers);
+    StateRow values, answers;
+    for (int v = 0; v < kTaskVectors; ++v) values[v] = Load(own + v * kLanes, count - v * kLanes);
+    advance(row, head, values, state, answers);
     for (int v = 0; v < kTaskVectors; ++v) Store(out + v * kLanes, answers[v], count - v * kLanes);
     if (const int64_t target = sequence.Target(row); target >= 0) {
       for (int64_t k = 0; k < dim; ++k) {
@@ -132,9 +120,34 @@ void UpdateRows(const DeltaRuleArgs& args, const Sequence& sequence, int64_t hea
   }
 }
 
+// Here and in Convolve, a sequence's tasks lie apart, so that each thread gets its share of a long prompt.
+template <typename Args, typename Advance>
+void Scan(const Args& args, const float* inputs, Team& team, Advance advance) {
+  const int64_t sequences = *args.sequences, parts = CeilDiv(args.value_dim, kValuesInTask);
+  team.ForEach(args.heads * sequences * parts, [&](int64_t task) {
+    const Sequence sequence(args, task / parts % sequences);
+    ScanValues(args, inputs, sequence, task / parts / sequences, task % parts * kValuesInTask, advance);
+  });
+}
+
+// A token's query and key for one head, at their lengths.
+struct QueryAndKey {
+  template <typename Args>
+  QueryAndKey(const Args& args, int64_t row, int64_t head) {
+    const int64_t dim = args.key_dim;
+    const float* shared = args.qkv + row * args.width + head / (args.heads / args.key_heads) * dim;
+    Normalize(shared, dim, 1 / std::sqrt(static_cast<float>(dim)), query);
+    Normalize(shared + args.key_heads * dim, dim, 1, key);
+  }
+
+  float query[kMostHeadDim], key[kMostHeadDim];
+};
+
+float Softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
+float Sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
+
 }  // namespace
 
-// In both, a sequence's tasks lie apart, so that each thread gets its share of a long prompt.
 void Convolve(const ConvolveArgs& args, Team& team) {
   const int64_t sequences = *args.sequences;
   team.ForEach(sequences * CeilDiv(args.channels, kChannelsInTask), [&](int64_t task) {
@@ -143,10 +156,64 @@ void Convolve(const ConvolveArgs& args, Team& team) {
 }
 
 void DeltaRule(const DeltaRuleArgs& args, Team& team) {
-  const int64_t sequences = *args.sequences, parts = CeilDiv(args.value_dim, kValuesInTask);
-  team.ForEach(args.heads * sequences * parts, [&](int64_t task) {
-    UpdateRows(args, Sequence(args, task / parts % sequences), task / parts / sequences, task % parts * kValuesInTask);
-  });
+  const int64_t depth = RoundUp(args.key_dim, 2);
+  const auto advance = [&](int64_t row, int64_t head, const StateRow& values, StateRow* state, StateRow& answers) {
+    const QueryAndKey own(args, row, head);
+    const float* gates = args.gates + row * 2 * args.heads + head;
+    const float fade = std::exp(args.decay_rate[head] * Softplus(gates[args.heads] + args.decay_bias[head]));
+    const float strength = Sigmoid(gates[0]);
+    StateRow corrections;
+    WeighRows(own.key, depth, [&](int64_t k, int v) { return state[k][v]; }, corrections);
+    TREADLE_UNROLL
+    for (int v = 0; v < kTaskVectors; ++v) corrections[v] = (values[v] - corrections[v] * fade) * strength;
+    const auto update = [&](int64_t k, int v) {
+      return state[k][v] = MulAdd(corrections[v], Splat(own.key[k]), state[k][v] * fade);
+    };
+    WeighRows(own.query, depth, update, answers);
+  };
+  Scan(args, args.qkv + 2 * args.key_heads * args.key_dim, team, advance);
+}
+
+void ChannelDeltaRule(const ChannelDeltaRuleArgs& args, Team& team) {
+  const int64_t dim = args.key_dim, depth = RoundUp(dim, 2);
+  const auto advance = [&](int64_t row, int64_t head, const StateRow& values, StateRow* state, StateRow& answers) {
+    const QueryAndKey own(args, row, head);
+    const float *inputs = args.decays + (row * args.heads + head) * dim, *bias = args.decay_bias + head * dim;
+    float fades[kMostHeadDim];
+    for (int64_t k = 0; k < dim; k += kLanes) {
+      Store(fades + k, Exp(args.decay_rate[head] * Softplus(Load(inputs + k, dim - k) + Load(bias + k, dim - k))));
+    }
+    const float strength = Sigmoid(args.strengths[row * args.heads + head]);
+    StateRow corrections;
+    WeighRows(own.key, depth, [&](int64_t k, int v) { return state[k][v] *= fades[k]; }, corrections);
+    TREADLE_UNROLL
+    for (int v = 0; v < kTaskVectors; ++v) corrections[v] = (values[v] - corrections[v]) * strength;
+    const auto update = [&](int64_t k, int v) {
+      return state[k][v] = MulAdd(corrections[v], Splat(own.key[k]), state[k][v]);
+    };
+    WeighRows(own.query, depth, update, answers);
+  };
+  Scan(args, args.qkv + 2 * args.key_heads * dim, team, advance);
+}
+
+void SelectiveScan(const SelectiveScanArgs& args, Team& team) {
+  const int64_t size = args.key_dim;
+  const auto advance = [&](int64_t row, int64_t head, const StateRow& x, StateRow* state, StateRow& answers) {
+    const float* shared =
+        args.xbc + row * args.width + args.heads * args.value_dim + head / (args.heads / args.groups) * size;
+    const float step = Softplus(args.times[row * args.heads + head] + args.decay_bias[head]);
+    const float time = std::clamp<float>(step, args.least_time, args.most_time),
+                fade = std::exp(args.decay_rate[head] * time);
+    float b[kMostHeadDim], c[kMostHeadDim];
+    for (int64_t k = 0; k < size; k += kLanes) {
+      Store(b + k, Load(shared + k, size - k) * time);
+      Store(c + k, Load(shared + args.groups * size + k, size - k));
+    }
+    const auto update = [&](int64_t k, int v) { return state[k][v] = MulAdd(x[v], Splat(b[k]), state[k][v] * fade); };
+    WeighRows(c, RoundUp(size, 2), update, answers);
+    for (int v = 0; v < kTaskVectors; ++v) answers[v] = MulAdd(x[v], Splat(args.skip[head]), answers[v]);
+  };
+  Scan(args, args.xbc, team, advance);
 }
 
 }  // namespace treadle

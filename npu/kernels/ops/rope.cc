@@ -82,6 +82,21 @@ void RopeAngles(const RopeAnglesArgs& args, Team& team) {
   });
 }
 
+void Rotate(const RotateArgs& args, Team& team) {
+  team.ForRows(*args.rows, [&](int64_t token) {
+    const float *cos = args.angles + token * 2 * args.pairs, *sin = cos + args.pairs, sign = args.inverse ? -1 : 1;
+    const int64_t step = args.interleaved ? 2 : 1, apart = args.interleaved ? 1 : args.pairs;
+    for (int64_t head = token * args.heads; head < (token + 1) * args.heads; ++head) {
+      float* x = args.x + head * args.dim + args.start;
+      for (int64_t i = 0; i < args.pairs; ++i, x += step) {
+        const float a = x[0], b = x[apart];
+        x[0] = a * cos[i] - b * sign * sin[i];
+        x[apart] = b * cos[i] + a * sign * sin[i];
+      }
+    }
+  });
+}
+
 void RopeAndCache(const RopeAndCacheArgs& args, Team& team) { TurnAndCacheAll(args, team); }
 
 void RopeAndCacheLatent(const RopeAndCacheLatentArgs& args, Team& team) { TurnAndCacheAll(args, team); }

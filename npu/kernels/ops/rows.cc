@@ -23,6 +23,31 @@ void RmsNorm(const RmsNormArgs& args, Team& team) {
   });
 }
 
+void LayerNorm(const LayerNormArgs& args, Team& team) {
+  team.ForRows(*args.rows, [&](int64_t row) {
+    const int64_t width = args.width;
+    const float* x = args.x + row * width;
+    float* out = args.out + row * width;
+    Vec sums = {};
+    for (int64_t i = 0; i < width; i += kLanes) sums += Load(x + i, width - i);
+    const float mean = SumOfLanes(sums) / width;
+    for (int64_t i = 0; i < width; i += kLanes) Store(out + i, Load(x + i, width - i) - mean, width - i);
+    NormRow(out, args.weight, args.eps, width, false, out);
+    for (int64_t i = 0; i < width; i += kLanes) {
+      Store(out + i, Load(out + i, width - i) + Load(args.bias + i, width - i), width - i);
+    }
+  });
+}
+
+void NormGroups(const NormGroupsArgs& args, Team& team) {
+  team.ForRows(*args.rows, [&](int64_t row) {
+    for (int64_t first = 0; first < args.groups * args.size; first += args.size) {
+      float* x = args.x + row * args.width + args.start + first;
+      NormRow(x, args.weight + first, args.eps, args.size, false, x);
+    }
+  });
+}
+
 void Gate(const GateArgs& args, Team& team) {
   team.ForRows(*args.rows, [&](int64_t row) {
     for (int64_t head = row * args.heads; head < (row + 1) * args.heads; ++head) {

@@ -3,11 +3,15 @@ load("//tools/bazel:pytest.bzl", "pytest_test")
 pytest_test(
     name = "plans_test",
     timeout = "long",
-    srcs = ["test_plans.py"],
+    srcs = [
+        "test_families.py",
+        "test_plans.py",
+    ],
     data = [
         "rank_program.py",
         "//npu/tests:released_formats",
     ],
+    slow = True,
     tags = ["exclusive"],
     deps = [
         "//launcher:treadle_launcher",

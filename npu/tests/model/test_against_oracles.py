@@ -8,6 +8,7 @@ import transformers
 
 from npu.tests import real_model, tiny
 from npu.tests.model import plain_grok
+from npu.tests.model.oracle import check_every_backend, check_logits, oracle
 from treadle import LLM, Sampling
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
@@ -72,26 +73,6 @@ PASSAGE = (
 )
 
 
-def oracle(folder):
-    model, loading = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
-    )
-    assert not any(loading.values())
-    return model.eval().requires_grad_(False)
-
-
-def check_every_backend(folder, ids, expected):
-    for backend in ("cpu", "reference"):
-        # Steps of one token are cached decoding.
-        for step_tokens in (512, 1):
-            llm = LLM(folder, quant="none", dtype="float32", backend=backend, max_step_tokens=step_tokens)
-            torch.testing.assert_close(llm.logits(ids), expected, atol=2e-4, rtol=0)
-        for narrow in ({"quant": "int8"}, {"quant": "none", "dtype": "bfloat16"}):
-            # The median, since rounding now and then changes a token's experts. A wrong model is off by about 1.
-            error = (LLM(folder, backend=backend, **narrow).logits(ids) - expected).abs().median() / expected.std()
-            assert 0 < error < 0.05
-
-
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_random_checkpoints(tmp_path, variant):
     folder, ids = tiny.write_model(tmp_path, **VARIANTS[variant]), tiny.tokens(150)
@@ -105,12 +86,6 @@ def test_checkpoints_as_transformers_saves_them(tmp_path, family):
     model = oracle(tiny.write_model(tmp_path / "ours", family))
     model.save_pretrained(tmp_path)
     check_logits(tmp_path, model)
-
-
-def check_logits(folder, model):
-    tiny.write_tokenizer(folder)
-    logits = LLM(folder, quant="none", dtype="float32").logits(ids := tiny.tokens(50))
-    torch.testing.assert_close(logits, model(torch.tensor([ids])).logits[0], atol=2e-4, rtol=0)
 
 
 def test_attn_factor_multiplies_yarns_gain(tmp_path):

@@ -47,6 +47,7 @@ pytest_test(
         "test_invariance.py",
         "test_reuse.py",
     ],
+    slow = True,
     deps = ["//npu/tests:tiny"],
 )
 
@@ -62,6 +63,7 @@ pytest_test(
     timeout = "long",
     srcs = ["test_export.py"],
     data = ["//npu/tests:released_formats"],
+    slow = True,
     deps = [
         "//npu:cli",
         "//npu/tests:tiny",

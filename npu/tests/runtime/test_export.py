@@ -17,6 +17,7 @@ import torch
 from npu.tests import tiny
 from treadle import LLM, Sampling, UserError
 from treadle.cli import build, convert, evaluate
+from treadle.runtime.calibration import samples
 from treadle.runtime.source import open_source
 
 IDS = tiny.tokens(40)
@@ -36,7 +37,9 @@ def made(tmp_path_factory):
     return source, *export(source, root, build_flags=["--max-context=100"])
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize(
+    "family", [*tiny.FAMILIES, *(pytest.param(each, marks=pytest.mark.slow) for each in tiny.MORE_FAMILIES)]
+)
 @pytest.mark.parametrize(("quant", "dtype"), [("int8", "auto"), ("none", "float16")])
 def test_every_form_gives_the_same_bits(tmp_path, family, quant, dtype):
     source = tiny.write_model(tmp_path / "source", family, dtype=torch.bfloat16 if quant == "int8" else torch.float32)
@@ -44,6 +47,18 @@ def test_every_form_gives_the_same_bits(tmp_path, family, quant, dtype):
     expected = LLM(source, quant=quant, dtype=dtype).logits(IDS)
     assert torch.equal(LLM(checkpoint, quant=quant).logits(IDS), expected)
     assert torch.equal(LLM(engine).logits(IDS), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", tiny.MORE_FAMILIES)
+def test_calibration_reaches_every_matrix(tmp_path, monkeypatch, family):
+    monkeypatch.setattr(samples, "SEQUENCES", 18)
+    monkeypatch.setattr(samples, "LENGTH", 100)
+    source = tiny.write_model(tmp_path / "source", family)
+    checkpoint, engine = export(source, tmp_path, "--quant=int4")
+    exact, plain = (LLM(source, quant=quant).logits(IDS) for quant in ("none", "int4"))
+    assert torch.equal(calibrated := LLM(checkpoint).logits(IDS), LLM(engine).logits(IDS))
+    assert (calibrated - exact).std(1).median() < (plain - exact).std(1).median() < 0.7 * exact.std()
 
 
 def test_other_programs_can_read_a_checkpoint_and_undo_its_rotation(made):

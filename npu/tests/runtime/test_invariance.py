@@ -17,6 +17,7 @@ from treadle_common import host
 
 MODELS = [(family, "int8", "auto") for family in tiny.FAMILIES]
 MODELS += [("llama", "none", "float32"), ("deepseek_v3", "none", "auto")]
+MODELS += [pytest.param((family, "int8", "auto"), marks=pytest.mark.slow) for family in tiny.MORE_FAMILIES]
 PROMPT = tiny.tokens(250)
 PROBE = Sampling(max_new_tokens=40, temperature=1.0, top_k=50, top_p=0.95, seed=11, ignore_eos=True)
 OTHERS = [tiny.tokens(length, seed=length) for length in (1, 16, 33, 130)]
@@ -67,6 +68,15 @@ def test_batch_chunks_threads_and_mode(load, probe, settings):
     assert probe(load(**settings), OTHERS) == alone
 
 
+@pytest.mark.parametrize("family", tiny.MORE_FAMILIES)
+def test_other_company_chunks_and_threads_with_drafts_and_reuse_at_once(tmp_path, probe, family):
+    alone = probe(LLM(tiny.write_model(tmp_path, family), threads=1))
+    llm = LLM(tmp_path, threads=2, max_step_tokens=37, next_n=3)
+    draft_mostly_right(llm, alone[0])
+    assert probe(llm, OTHERS[:3]) == probe(llm) == alone
+    assert llm._runtime.engine.load().reused_tokens == 240
+
+
 def test_prefix_reuse(load, probe):
     llm = load(threads=2)
     first = probe(llm)
@@ -99,9 +109,8 @@ def test_a_full_cache(load, probe):
     assert probe(llm, [OTHERS[3], *OTHERS[:3]]) == probe(alone)
 
 
-def test_drafts_that_are_right_and_wrong(load, probe):
-    plain, llm = probe(load(threads=2)), load(threads=2, next_n=3)
-    right = PROMPT + plain[0]
+def draft_mostly_right(llm, answer):
+    right = PROMPT + answer
 
     def draft(batch):
         for request, _, room, _ in batch:
@@ -109,6 +118,11 @@ def test_drafts_that_are_right_and_wrong(load, probe):
             request.drafts = [(token + (position % 7 == 0)) % tiny.VOCABULARY for position, token in ahead]
 
     llm._runtime.engine._drafter.draft = draft
+
+
+def test_drafts_that_are_right_and_wrong(load, probe):
+    plain, llm = probe(load(threads=2)), load(threads=2, next_n=3)
+    draft_mostly_right(llm, plain[0])
     assert probe(llm) == plain
     assert 0 < llm._runtime.engine.accepted < llm._runtime.engine.drafted
 

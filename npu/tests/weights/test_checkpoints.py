@@ -16,7 +16,7 @@ def edit_config(folder, **changes):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}, "unknown architecture GPT2LMHeadModel"),
+        ({"architectures": ["MptForCausalLM"], "model_type": "mpt"}, "unknown architecture MptForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "unknown architecture"),
         ({"architectures": None, "model_type": "bert"}, "model_type 'bert'"),
         ({"rope_scaling": {"rope_type": "spiral"}}, "unknown RoPE kind 'spiral'"),
@@ -32,7 +32,7 @@ def edit_config(folder, **changes):
         (tiny.FAMILIES["gemma3_text"] | {"attn_logit_softcapping": 50}, "attn_logit_softcapping"),
         (tiny.FAMILIES["gemma3_text"] | {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         (tiny.FAMILIES["gemma3_text"] | {"hidden_activation": "relu"}, "hidden_activation must be"),
-        (tiny.FAMILIES["qwen3_5_text"] | {"layer_types": ["mamba"] * 3}, "layer_types must name linear_attention or"),
+        (tiny.FAMILIES["qwen3_5_text"] | {"layer_types": ["conv"] * 3}, "layer_types must name linear_attention or"),
         (tiny.FAMILIES["qwen3_5_text"] | {"linear_num_key_heads": 4}, "cannot share 4 key heads"),
         ({"hidden_act": "relu"}, "unknown hidden_act 'relu'"),
         ({"hidden_size": None}, "hidden_size is missing"),

@@ -162,7 +162,7 @@ def test_unknown_names(hub):
 
 
 def test_weights_that_cannot_run_are_not_downloaded(hub):
-    (publish(hub, "other") / "config.json").write_text('{"model_type": "gpt2"}')
+    (publish(hub, "other") / "config.json").write_text('{"model_type": "mpt"}')
     folder = publish(hub, "pickled")
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     (publish(hub, "mute") / "tokenizer.json").unlink()

@@ -1,6 +1,7 @@
 """What a backend offers a model."""
 
 import abc
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
@@ -8,26 +9,34 @@ from typing import Generic, Literal, TypeVar
 import torch
 from torch import Tensor
 
-from treadle.backends import defaults
+from treadle.backends import defaults, sparse_defaults
 from treadle.backends.operands import (
+    Activation,
     Angles,
     Batch,
     Cache,
     CacheSpec,
     Choices,
+    Compression,
     Decay,
     Heads,
     LatentHeads,
     Layout,
     Matrix,
     Norm,
+    OwnCacheSpec,
     Projection,
     R,
+    Rotary,
     Routing,
     Rows,
     RowsSpec,
+    Scan,
+    Selection,
     SlotSpec,
+    Streams,
     Table,
+    TokenSpec,
 )
 from treadle.backends.step import Limits, RunStep
 
@@ -36,6 +45,7 @@ C = TypeVar("C", bound=CacheSpec)
 RowsFunction = Callable[..., Sequence[Tensor]]
 Branch = Callable[[R, R | None], R]
 """From rows and a residual, the residual plus an update."""
+_READING_STEP = "convolve", "delta_rule", "channel_delta_rule", "selective_scan", "write_tokens"
 
 
 @dataclass(frozen=True)
@@ -84,21 +94,29 @@ class Backend(abc.ABC, Generic[R, B]):
     def matrix(self, layout: Layout, stack: Iterable[Sequence[Projection]]) -> Matrix:
         """`stack` gives each matrix's projections."""
 
+    def adopt(self, matrix: Matrix) -> Matrix:
+        """An engine's matrix, where the backend wants it."""
+        return matrix
+
     def cache(self, spec: C) -> Cache[C]:
-        blocks = self.limits.blocks
-        return Cache(spec, list(blocks).index(spec.state), self._blocks(spec, blocks[spec.state] + 1))
+        group, count = list(self.limits.blocks).index(spec.state), self.limits.blocks[spec.state] + 1
+        if not isinstance(spec, TokenSpec):
+            return Cache(spec, group, self._blocks(spec, count))
+        rows = torch.empty(count * spec.page_rows, spec.width, dtype=spec.held_as(self.cache_dtype), device=self.device)
+        return Cache(spec, group, (rows,))
 
     @abc.abstractmethod
-    def _blocks(self, spec: CacheSpec, count: int) -> tuple[Tensor, ...]: ...
+    def _blocks(self, spec: OwnCacheSpec, count: int) -> tuple[Tensor, ...]: ...
 
-    def require(self, *operators: str) -> None:
-        """A layer names those of its operators that have a default."""
-        self.fallbacks.update(name for name in operators if getattr(type(self), name) is getattr(Backend, name))
+    def require(self, *operators: str, **perhaps: object) -> None:
+        """A layer names those of its operators that have a default. It uses one of `perhaps` if the value is true."""
+        used = [*operators, *(name for name, is_used in perhaps.items() if is_used)]
+        self.fallbacks.update(name for name in used if getattr(type(self), name) is getattr(Backend, name))
 
     @property
     def reads_step(self) -> bool:
         """Whether some operator needs `Batch.step`, and so cannot be part of a graph."""
-        return not self.fallbacks.isdisjoint(("convolve", "delta_rule"))
+        return not self.fallbacks.isdisjoint(_READING_STEP)
 
     @abc.abstractmethod
     def prepare(self, forward: Callable[[B], R]) -> RunStep:
@@ -112,6 +130,10 @@ class Backend(abc.ABC, Generic[R, B]):
 
     @abc.abstractmethod
     def embed(self, batch: B, table: Table, scale: float = 1.0) -> R: ...
+
+    @abc.abstractmethod
+    def embed_positions(self, batch: B, table: Tensor) -> R:
+        """The row of a `vector`, `[context, width]`, at each token's position."""
 
     @abc.abstractmethod
     def rms_norm(self, x: R, norm: Norm, residual: R | None = None) -> R: ...
@@ -128,8 +150,16 @@ class Backend(abc.ABC, Generic[R, B]):
         """`choice_bias` is added to the scores for choosing, and not for weighting."""
 
     @abc.abstractmethod
-    def experts(self, x: R, choices: Choices[R], gated: Matrix, down: Matrix, residual: R | None = None) -> R:
-        """The weighted sum of the answers of each token's chosen experts."""
+    def experts(
+        self,
+        x: R,
+        choices: Choices[R],
+        up: Matrix,
+        down: Matrix,
+        residual: R | None = None,
+        activation: Activation | None = None,
+    ) -> R:
+        """The weighted sum of the answers of each token's chosen experts. `activation` follows an `up` with no gate."""
 
     @abc.abstractmethod
     def rope_angles(self, batch: B, frequencies: Tensor, magnitude: float) -> Angles[R]: ...
@@ -158,22 +188,138 @@ class Backend(abc.ABC, Generic[R, B]):
     def apply(self, function: RowsFunction, inputs: Sequence[R], outputs: Sequence[RowsSpec]) -> Sequence[R]:
         """Plain torch between operators: calls `function` in each step on the inputs' tensors."""
 
-    # Operators that run in plain torch unless a backend has its own. defaults.py defines them.
+    # Operators that run in plain torch unless a backend has its own. The two files of defaults define them.
+
+    def layer_norm(self, x: R, norm: Norm, bias: Tensor) -> R:
+        return self._plain(lambda x: defaults.layer_norm(x, norm, bias), x.shape[1], x)
+
+    def norm_groups(self, x: R, norm: Norm, start: int = 0) -> R:
+        """It may overwrite `x`."""
+        return self._plain(lambda x: defaults.norm_groups(x, norm, start), x.shape[1], x)
+
+    def activate(self, x: R, activation: Activation) -> R:
+        return self._plain(lambda x: defaults.activate(x, activation), activation.width(x.shape[1]), x)
 
     def gate(self, x: R, gates: R, activation: Literal["sigmoid", "silu"], norm: Norm | None = None) -> R:
         return self._plain(lambda x, gates: defaults.gate(x, gates, activation, norm), x.shape[1], x, gates)
 
+    def gate_heads(self, x: R, gates: R, bias: Tensor | None = None) -> R:
+        return self._plain(lambda x, gates: defaults.gate_heads(x, gates, bias), x.shape[1], x, gates)
+
+    def multiply(self, x: R, factors: R) -> R:
+        return self._plain(defaults.multiply, x.shape[1], x, factors)
+
+    def scale(self, x: R, factor: float, residual: R | None = None) -> R:
+        inputs = [x] if residual is None else [x, residual]
+        return self._plain(lambda x, onto=0: onto + x * factor, x.shape[1], *inputs)
+
+    def columns(self, x: R, start: int, width: int) -> R:
+        return self._plain(lambda x: defaults.columns(x, start, width), width, x)
+
     def soft_cap(self, x: R, cap: float) -> R:
         return self._plain(lambda x: defaults.soft_cap(x, cap), x.shape[1], x)
 
-    def convolve(self, batch: B, x: R, weight: Tensor, cache: Cache[SlotSpec]) -> R:
-        return self._plain(lambda x: defaults.convolve(batch.step, x, weight, cache), x.shape[1], x)
+    def rotate(self, x: R, angles: Angles[R], rotary: Rotary) -> R:
+        """It may overwrite `x`."""
+        return self._plain(lambda x, angles: defaults.rotate(x, angles, rotary), x.shape[1], x, angles.rows)
+
+    def read_streams(self, x: R, mixes: R, streams: Streams) -> R:
+        return self._plain(lambda x, y: defaults.read_streams(x, y, streams), x.shape[1] // streams.count, x, mixes)
+
+    def write_streams(self, x: R, update: R, mixes: R, streams: Streams) -> R:
+        return self._plain(lambda x, y, z: defaults.write_streams(x, y, z, streams), x.shape[1], x, update, mixes)
+
+    def route_by_roots(self, logits: R, routing: Routing, table: Tensor, token_ids: R | None) -> Choices[R]:
+        outputs = [RowsSpec(logits.shape[0], routing.chosen, dtype) for dtype in (torch.float32, torch.int32)]
+        inputs = [logits] if token_ids is None else [logits, token_ids]
+        return Choices(
+            *self.apply(lambda x, ids=None: defaults.route_by_roots(x, routing, table, ids), inputs, outputs)
+        )
+
+    def scale_choices(self, choices: Choices[R], scales: Tensor) -> Choices[R]:
+        """Multiplies each weight by its expert's scale. This and the next may overwrite `choices`."""
+        weights, experts = choices.weights, choices.experts
+        return Choices(self._plain(lambda x, y: x * scales[y.long()], weights.shape[1], weights, experts), experts)
+
+    def split_zero_experts(self, choices: Choices[R], count: int) -> tuple[Choices[R], R]:
+        rows, chosen = choices.weights.shape
+        outputs = RowsSpec(rows, chosen), RowsSpec(rows, chosen, torch.int32), RowsSpec(rows, 1)
+        weights, experts, total = self.apply(
+            lambda x, y: defaults.split_zero_experts(x, y, count), [choices.weights, choices.experts], outputs
+        )
+        return Choices(weights, experts), total
+
+    def convolve(
+        self, batch: B, x: R, weight: Tensor, cache: Cache[SlotSpec], bias: Tensor | None = None, silu: bool = True
+    ) -> R:
+        return self._plain(lambda x: defaults.convolve(batch.step, x, weight, cache, bias, silu), x.shape[1], x)
 
     def delta_rule(self, batch: B, qkv: R, gates: R, decay: Decay, cache: Cache[SlotSpec]) -> R:
-        heads, value_dim, _ = cache.spec.shape
-        return self._plain(
-            lambda x, y: defaults.delta_rule(batch.step, x, y, decay, cache), heads * value_dim, qkv, gates
+        """With one decay for a head. `gates` has each head's strength, and then each head's input to `decay`."""
+
+        def call(qkv: Tensor, gates: Tensor) -> Tensor:
+            strengths, decays = gates.chunk(2, dim=1)
+            return defaults.delta_rule(batch.step, qkv, strengths, decays, decay, cache)
+
+        return self._plain(call, math.prod(cache.spec.shape[:2]), qkv, gates)
+
+    def channel_delta_rule(self, batch: B, qkv: R, strengths: R, decays: R, decay: Decay, cache: Cache[SlotSpec]) -> R:
+        """With a decay for each column of a head's state."""
+
+        def call(qkv: Tensor, strengths: Tensor, decays: Tensor) -> Tensor:
+            return defaults.delta_rule(batch.step, qkv, strengths, decays, decay, cache)
+
+        return self._plain(call, math.prod(cache.spec.shape[:2]), qkv, strengths, decays)
+
+    def selective_scan(self, batch: B, xbc: R, times: R, scan: Scan, cache: Cache[SlotSpec]) -> R:
+        width = math.prod(cache.spec.shape[:2])
+        return self._plain(lambda x, y: defaults.selective_scan(batch.step, x, y, scan, cache), width, xbc, times)
+
+    def write_tokens(self, batch: B, x: R, cache: Cache[TokenSpec]) -> None:
+        self._for_effect(lambda x: sparse_defaults.write_tokens(batch.step, x, cache), x)
+
+    def write_compressed(self, batch: B, recent: Selection[R], how: Compression, cache: Cache[TokenSpec]) -> None:
+        source = recent.cache
+        self._for_effect(
+            lambda x: sparse_defaults.write_compressed(batch.step, Selection(x, source), how, cache), recent.places
         )
+
+    def latest_tokens(self, batch: B, cache: Cache[TokenSpec], count: int) -> R:
+        places = RowsSpec(self.limits.tokens, count, torch.int32)
+        return self.apply(lambda: [sparse_defaults.latest_tokens(batch.step, cache, count)], [], [places])[0]
+
+    def select_tokens(self, batch: B, queries: R, weights: R, cache: Cache[TokenSpec], count: int) -> R:
+        def call(queries: Tensor, weights: Tensor) -> list[Tensor]:
+            return [sparse_defaults.select_tokens(batch.step, queries, weights, cache, count)]
+
+        return self.apply(call, [queries, weights], [RowsSpec(self.limits.tokens, count, torch.int32)])[0]
+
+    def attend_selected(
+        self,
+        queries: R,
+        selections: Sequence[Selection[R]],
+        heads: int,
+        scale: float,
+        ends: R | None = None,
+        sinks: Tensor | None = None,
+    ) -> R:
+        """Over the keys of one or two selections."""
+        caches = [each.cache for each in selections]
+
+        def call(*inputs: Tensor) -> list[Tensor]:
+            own, *rest = (each.unflatten(1, (heads, -1)) for each in inputs[len(caches) :])
+            chosen = [Selection(places, cache) for places, cache in zip(inputs, caches, strict=False)]
+            return [sparse_defaults.attend_selected(own, rest[0] if rest else None, chosen, scale, sinks)]
+
+        inputs = [*(each.places for each in selections), queries, *([] if ends is None else [ends])]
+        return self.apply(call, inputs, [RowsSpec(self.limits.tokens, queries.shape[1])])[0]
+
+    def _for_effect(self, function: Callable[[Tensor], None], x: R) -> None:
+        def call(x: Tensor) -> list[Tensor]:
+            function(x)
+            return []
+
+        self.apply(call, [x], [])
 
     def _plain(self, function: Callable[..., Tensor], width: int, *inputs: R) -> R:
         def call(*tensors: Tensor) -> list[Tensor]:

@@ -92,6 +92,8 @@ class Heads:
     """How many of the latest tokens a query sees, itself included; 0 is all."""
     soft_cap: float = 0.0
     """Scores become `soft_cap * tanh(score / soft_cap)`; 0 is no cap."""
+    needs_lse: bool = False
+    """Whether `attend` will be asked for the log-sum-exp."""
 
     @property
     def state(self) -> State:
@@ -128,7 +130,34 @@ class SlotSpec:
         return 4 * math.prod(self.shape)
 
 
-CacheSpec = Heads | LatentHeads | SlotSpec
+@dataclass(frozen=True)
+class TokenSpec:
+    """Rows of floats, for operators that pick single tokens. They are `[places, width]` on any backend."""
+
+    width: int
+    window: int = 0
+    stride: int = 1
+    """There is a row for each run of this many tokens. It lies in the page of the run's last token."""
+
+    @property
+    def state(self) -> State:
+        return Paged(self.window)
+
+    @property
+    def page_rows(self) -> int:
+        return -(-PAGE_SIZE // self.stride)
+
+    @staticmethod
+    def held_as(dtype: torch.dtype) -> torch.dtype:
+        return dtype if dtype.is_floating_point else torch.float16
+
+    def block_bytes(self, dtype: torch.dtype) -> int:
+        return self.page_rows * self.width * self.held_as(dtype).itemsize
+
+
+OwnCacheSpec = Heads | LatentHeads | SlotSpec
+"""Those that a backend arranges as it likes."""
+CacheSpec = OwnCacheSpec | TokenSpec
 S = TypeVar("S", bound=CacheSpec, covariant=True)
 
 
@@ -145,16 +174,81 @@ class Cache(Generic[S]):
 
 @dataclass(frozen=True)
 class Decay:
-    """A head's state fades by `exp(rate * softplus(input + bias))` at each token. Both are `[heads]`."""
+    """A head's state fades by `exp(rate * softplus(input + bias))` at each token."""
 
     rate: Tensor
+    """`[heads]`"""
     bias: Tensor
+    """One for each input."""
+
+
+@dataclass(frozen=True)
+class Scan:
+    """Mamba-2's constants. The softplus of `decay` is a time step, which is kept within `limits`."""
+
+    decay: Decay
+    skip: Tensor
+    """`[heads]`, how much of the input goes straight to the output."""
+    limits: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Activation:
+    """One that no product applies by itself. The SwiGLUs read a row's first half as gates for its second."""
+
+    kind: Literal["gelu_erf", "gelu_tanh", "relu2", "swiglu_clamped", "swiglu_clamped_after", "swiglu_oai"]
+    limit: float = 0.0
+    """Where a SwiGLU clamps its values, and its gates before the SiLU or after it."""
+    alpha: float = 1.0
+    """Multiplies the input of `swiglu_oai`'s sigmoid."""
+
+    def width(self, inputs: int) -> int:
+        return inputs // 2 if self.kind.startswith("swiglu") else inputs
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Where RoPE turns each head of `dim` values."""
+
+    dim: int
+    start: int = 0
+    interleaved: bool = False
+    """Whether it pairs neighbours, and not the two halves."""
+    inverse: bool = False
 
 
 @dataclass(frozen=True)
 class Norm:
     weight: Tensor
     eps: float
+
+
+@dataclass(frozen=True)
+class Compression:
+    """How a run of tokens becomes one key: a softmax of their gates, for each column, mixes their values."""
+
+    bias: Tensor
+    """Of the gates, `[stride, columns]`. With twice the key's columns, the first half serves the next run's key."""
+    norm: Norm
+    frequencies: Tensor
+    magnitude: float
+    """With these two, RoPE turns the key's end, in neighbouring pairs, to the run's first position."""
+
+
+@dataclass(frozen=True)
+class Streams:
+    """A hyper-connection, between a block and `count` residual streams that lie side by side in a row.
+
+    A token's mixes are `count` to read them by, `count` to write them by, and a square one to stir them by.
+    """
+
+    count: int
+    scales: Tensor
+    biases: Tensor
+    """One of both for each of the mixes."""
+    eps: float
+    iterations: int
+    """Of Sinkhorn's, which bring the square's rows and columns to a sum of 1."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -186,3 +280,11 @@ class Choices(Generic[R]):
 class Angles(Generic[R]):
     rows: R
     """Each token's cosines and then its sines, for as many of a head's first values as RoPE turns."""
+
+
+@dataclass(frozen=True)
+class Selection(Generic[R]):
+    """Each token's keys, as int32 places in a cache, in order and then -1."""
+
+    places: R
+    cache: Cache[TokenSpec]

@@ -12,16 +12,17 @@ from torch.nn import functional
 from treadle.backends import defaults
 from treadle.backends.interface import Backend, RowsFunction, Setup
 from treadle.backends.operands import (
+    Activation,
     Angles,
     Batch,
     Cache,
-    CacheSpec,
     Choices,
     Heads,
     LatentHeads,
     Layout,
     Matrix,
     Norm,
+    OwnCacheSpec,
     Projection,
     Routing,
     RowsSpec,
@@ -76,7 +77,7 @@ class ReferenceBackend(Backend[Tensor, TensorBatch]):
         tensors |= {name: torch.cat(rows).unflatten(0, (layout.count, -1)) for name, rows in parts.items()}
         return Matrix(layout, tensors)
 
-    def _blocks(self, spec: CacheSpec, count: int) -> tuple[Tensor, ...]:
+    def _blocks(self, spec: OwnCacheSpec, count: int) -> tuple[Tensor, ...]:
         """Pages are two `[places, width]`: keys and values, or latents and their rotary ends."""
         if isinstance(spec, SlotSpec):
             return (torch.empty(count, *spec.shape, dtype=torch.float32, device=self.device),)
@@ -102,6 +103,9 @@ class ReferenceBackend(Backend[Tensor, TensorBatch]):
         )
         return rows.to(self.dtype) * scale
 
+    def embed_positions(self, batch: TensorBatch, table: Tensor) -> Tensor:
+        return table.index_select(0, batch.positions)
+
     def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         return self._finish(defaults.rms_norm(x, norm), residual)
 
@@ -125,13 +129,20 @@ class ReferenceBackend(Backend[Tensor, TensorBatch]):
         return Choices(weights * routing.scale, chosen.int())
 
     def experts(
-        self, x: Tensor, choices: Choices[Tensor], gated: Matrix, down: Matrix, residual: Tensor | None = None
+        self,
+        x: Tensor,
+        choices: Choices[Tensor],
+        up: Matrix,
+        down: Matrix,
+        residual: Tensor | None = None,
+        activation: Activation | None = None,
     ) -> Tensor:
         total = torch.zeros_like(x, dtype=torch.float32)
         for expert in choices.experts.unique().tolist():
             tokens, places = torch.where(choices.experts == expert)
-            answers = _multiply(_multiply(x[tokens], gated, expert), down, expert)
-            total[tokens] += answers * choices.weights[tokens, places, None]
+            inner = _multiply(x[tokens], up, expert)
+            answers = _multiply(defaults.activate(inner, activation) if activation else inner, down, expert)
+            total.index_add_(0, tokens, answers * choices.weights[tokens, places, None])
         return self._finish(total, residual)
 
     def rope_angles(self, batch: TensorBatch, frequencies: Tensor, magnitude: float) -> Angles[Tensor]:

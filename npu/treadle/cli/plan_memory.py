@@ -80,7 +80,7 @@ def _alike(spec: Spec) -> list[list[Layer]]:
     alike = collections.defaultdict(list)
     for layer in spec.layers:
         sizes = (each.size for each in layer.weights() if isinstance(each, MatrixSpec))
-        alike[*sizes, *layer.mixer.state()].append(layer)
+        alike[*sizes, *layer.state()].append(layer)
     return list(alike.values())
 
 
@@ -93,13 +93,13 @@ def _measure(
     weights, experts, caches = precision.weight_bytes(bare) + precision.table_bytes(bare), 0.0, bare.state()
     for layers in alike:
         own = layers[0].shard(shard)
-        if recipe.plan.attn_tp_size == 1:  # Under attention TP, the output projection is split already.
+        if own.mixer and recipe.plan.attn_tp_size == 1:  # Under attention TP, the output projection is split already.
             rows, columns = own.mixer.output.first.shape
             output = MatrixSpec([[Linear("o_proj", (rows, -(-columns // recipe.o_proj_tp_size)))]])
             own = replace(own, mixer=replace(own.mixer, output=output))
         weights += len(layers) * precision.weight_bytes(own)
         experts += len(layers) * sum(precision.matrix_bytes(matrix) for matrix, _ in own.feed_forward.expert_weights())
-        caches += [*own.mixer.state()] * len(layers)
+        caches += [*own.state()] * len(layers)
     return weights, int(experts), precision.block_bytes(caches)
 
 

@@ -23,11 +23,12 @@ class ExpertParallel:
         experts: Callable[[Rows, Choices[Rows]], Rows],
         held: int,
         chosen: int,
+        most_here: int,
         x: Rows,
         choices: Choices[Rows],
         residual: Rows | None,
     ) -> Rows:
-        """`experts` runs the `held` experts of this rank."""
+        """`experts` runs the `held` experts of this rank, which takes up to `most_here` of a token's choices."""
         world, plan, width, slices = self._world, self._plan, self._width, self._plan.moe_tp_size
 
         def send(x: Tensor, choices: Tensor) -> Sequence[Tensor]:
@@ -57,7 +58,7 @@ class ExpertParallel:
             return [total if residual is None else total + residual]
 
         backend, tokens = self._backend, self._backend.limits.tokens
-        most = plan.attn_dp_size * tokens * min(chosen, held)
+        most = plan.attn_dp_size * tokens * most_here
         specs = (
             RowsSpec(most, width),
             RowsSpec(most, 1),

@@ -1,13 +1,16 @@
 """The one decoder: a loop over layers, which knows none of their kinds."""
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping
 
 import torch
 
-from treadle.backends.operands import Angles, Batch, Rows, RowsSpec
+from treadle.backends.interface import Branch
+from treadle.backends.operands import Batch, Rows, RowsSpec
 from treadle.config.plan import Plan
 from treadle.distributed.group import Group
-from treadle.model.layers.kind import Builder
+from treadle.model.layers.kind import Builder, Forward
+from treadle.model.layers.norm import build_norm
 from treadle.model.loading import Loader
 from treadle.model.parameters import Part
 from treadle.model.spec import Layer, Spec
@@ -31,8 +34,9 @@ class Decoder:
         self._head, self._head_ranks = load.matrix(spec.head), builder.parallel(plan.lmhead_tp_size)
         self._table, self._table_ranks = load.table(spec.embedding), builder.parallel(plan.embed_tp_size)
         self._table_rows = spec.embedding.first.rows if isinstance(spec.embedding.first, Part) else None
+        self._prologue = spec.prologue and spec.prologue.build(builder)
         self._layers = [_BuiltLayer(layer, builder) for layer in spec.layers]
-        self._norm = load.norm(spec.final_norm)
+        self._norm = build_norm(builder, spec.final_norm)
         if mtp := spec.predictor:
             self._mtp_norms = [load.norm(norm) for norm in (mtp.embedding_norm, mtp.hidden_norm, mtp.final_norm)]
             self._mtp_projection, self._mtp_layer = load.matrix(mtp.projection), _BuiltLayer(mtp.layer, builder)
@@ -45,10 +49,10 @@ class Decoder:
 
     def forward(self, batch: Batch, keep: Keep | None = None) -> Rows:
         """The logits of the batch's output rows. `keep` is shown every token's final state, for `predict`."""
-        hidden, angles = self._embed(batch)
+        forward, hidden = self._embed(batch)
         for layer in self._layers:
-            hidden = layer(batch, hidden, angles, outputs_only=layer is self._layers[-1] and not keep)
-        hidden = self._backend.rms_norm(hidden, self._norm)
+            hidden = layer(forward, hidden, outputs_only=layer is self._layers[-1] and not keep)
+        hidden = self._norm(hidden)
         if keep:
             self._show(hidden, keep)
             hidden = self._backend.output_rows(batch, hidden)
@@ -58,18 +62,19 @@ class Decoder:
         """The MTP layer: from the state before each token, and that token, the logits of the token after it."""
         backend, (embedding_norm, hidden_norm, final_norm) = self._backend, self._mtp_norms
         tokens, width = backend.limits.tokens, self._spec.width
-        embedded, angles = self._embed(batch)
+        forward, embedded = self._embed(batch)
         (before,) = backend.apply(lambda: [states()], [], [RowsSpec(tokens, width)])
         halves = [backend.rms_norm(embedded, embedding_norm), backend.rms_norm(before, hidden_norm)]
         (joined,) = backend.apply(lambda *x: [torch.cat(x, dim=1)], halves, [RowsSpec(tokens, 2 * width)])
-        hidden = self._mtp_layer(batch, backend.linear(joined, self._mtp_projection), angles, outputs_only=True)
+        hidden = self._mtp_layer(forward, backend.linear(joined, self._mtp_projection), outputs_only=True)
         hidden = backend.rms_norm(hidden, final_norm)
         self._show(hidden, keep)
         return self._logits(hidden)
 
-    def _embed(self, batch: Batch) -> tuple[Rows, list[Angles[Rows]]]:
+    def _embed(self, batch: Batch) -> tuple[Forward, Rows]:
         hidden = self._table_ranks.embed(batch, self._table, self._table_rows, self._spec.embedding_scale)
-        return hidden, [self._backend.rope_angles(batch, *rope) for rope in self._ropes]
+        forward = Forward(batch, [self._backend.rope_angles(batch, *rope) for rope in self._ropes])
+        return forward, self._prologue(forward, hidden) if self._prologue else hidden
 
     def _show(self, hidden: Rows, keep: Keep) -> None:
         def show(rows: torch.Tensor) -> list[torch.Tensor]:
@@ -87,26 +92,32 @@ class Decoder:
 class _BuiltLayer:
     def __init__(self, layer: Layer, builder: Builder) -> None:
         load, self._backend, self._ranks = builder.load, builder.backend, builder.parallel(builder.plan.attn_tp_size)
-        self._mixer_norm, self._mix = load.norm(layer.mixer_norm), layer.mixer.build(builder)
-        self._output, self._padding = load.matrix(layer.mixer.output), layer.mixer.output.padding
-        self._feed_forward_norm = load.norm(layer.feed_forward_norm)
+        self._mix = layer.mixer and layer.mixer.build(builder)
+        if layer.mixer:
+            self._output, self._padding = load.matrix(layer.mixer.output), layer.mixer.output.padding
         self._feed_forward = layer.feed_forward.build(builder)
-        self._output_norms = [load.norm(norm) for norm in layer.output_norms or ()]
+        self._epilogue = layer.epilogue and layer.epilogue.build(builder)
+        self._blocks = [_Residual(layer, index, builder) for index in range(2)]
 
-    def __call__(self, batch: Batch, hidden: Rows, angles: Sequence[Angles[Rows]], outputs_only: bool) -> Rows:
-        backend = self._backend
-        backend.prefetch(self._output, after=hidden)
-        mixed = self._mix(batch, backend.rms_norm(hidden, self._mixer_norm), angles)
-        if outputs_only:
-            # The other tokens have now left all that they will in the cache.
-            hidden, mixed = backend.output_rows(batch, hidden), backend.output_rows(batch, mixed)
-        if not self._output_norms:
-            hidden = self._ranks.row_parallel(self._project, mixed, hidden)
-            return self._feed_forward(backend.rms_norm(hidden, self._feed_forward_norm), hidden)
-        update = self._ranks.row_parallel(self._project, mixed, None)
-        hidden = backend.rms_norm(update, self._output_norms[0], residual=hidden)
-        update = self._feed_forward(backend.rms_norm(hidden, self._feed_forward_norm), None)
-        return backend.rms_norm(update, self._output_norms[1], residual=hidden)
+    def __call__(self, forward: Forward, hidden: Rows, outputs_only: bool) -> Rows:
+        first, second = self._blocks
+        if self._mix:
+            self._backend.prefetch(self._output, after=hidden)
+            x, *kept = first.enter(hidden)
+            mixed, *kept = self._narrowed(forward, outputs_only, self._mix(forward, x), *kept)
+            hidden = first.leave(functools.partial(self._ranks.row_parallel, self._project), mixed, *kept)
+        else:
+            (hidden,) = self._narrowed(forward, outputs_only, hidden)
+        hidden = second.leave(functools.partial(self._feed_forward, forward), *second.enter(hidden))
+        return self._epilogue(forward, hidden) if self._epilogue else hidden
+
+    def _narrowed(self, forward: Forward, outputs_only: bool, *rows: Rows) -> list[Rows]:
+        """The tokens whose logits are not wanted have by now left all that they will in the cache."""
+        if not outputs_only:
+            return list(rows)
+        narrow = functools.partial(self._backend.output_rows, forward.batch)
+        forward.carried = {name: narrow(each) for name, each in forward.carried.items()}
+        return [narrow(each) for each in rows]
 
     def _project(self, mixed: Rows, residual: Rows | None) -> Rows:
         backend = self._backend
@@ -114,3 +125,27 @@ class _BuiltLayer:
             padded = RowsSpec(backend.limits.tokens, self._output.layout.inputs)
             (mixed,) = backend.apply(lambda x: [torch.nn.functional.pad(x, self._padding)], [mixed], [padded])
         return backend.linear(mixed, self._output, residual)
+
+
+class _Residual:
+    """How one of a layer's two blocks reads the hidden state, and adds to it."""
+
+    def __init__(self, layer: Layer, index: int, builder: Builder) -> None:
+        self._backend, self._is_post_norm = builder.backend, layer.post_norm
+        self._norm = build_norm(builder, (layer.mixer_norm, layer.feed_forward_norm)[index])
+        self._output_norm = layer.output_norms and builder.load.norm(layer.output_norms[index])
+        self._hyper = layer.hyper_connections and layer.hyper_connections[index].build(builder)
+
+    def enter(self, hidden: Rows) -> tuple[Rows, ...]:
+        """The block's input, and then what `leave` needs."""
+        if self._hyper:
+            mixes = self._hyper[0](hidden)
+            return self._norm(self._backend.read_streams(hidden, mixes, self._hyper[1])), hidden, mixes
+        return hidden if self._is_post_norm else self._norm(hidden), hidden
+
+    def leave(self, block: Branch[Rows], x: Rows, hidden: Rows, *mixes: Rows) -> Rows:
+        if self._hyper:
+            return self._backend.write_streams(hidden, block(x, None), mixes[0], self._hyper[1])
+        if self._output_norm:
+            return self._backend.rms_norm(block(x, None), self._output_norm, residual=hidden)
+        return self._norm(block(x, hidden)) if self._is_post_norm else block(x, hidden)

@@ -31,8 +31,10 @@ class Loader:
     def vector(self, spec: VectorSpec) -> Tensor:
         return self.backend.vector(self._vector(spec))
 
-    def norm(self, spec: NormSpec) -> Norm:
-        return Norm(self.backend.vector(self._vector(spec).float() + spec.offset), spec.eps)
+    def norm(self, spec: NormSpec, groups: int = 0) -> Norm:
+        """With `groups`, the weight is cut into that many, for `norm_groups`."""
+        weight = (self._vector(spec).float() + spec.offset) * spec.scale
+        return Norm(self.backend.vector(weight.view(groups, -1) if groups else weight), spec.eps)
 
     def table(self, spec: MatrixSpec) -> Table:
         if table_format(spec, self.scheme):
@@ -88,11 +90,11 @@ class PackedLoader(Loader):
     def _matrix(self, spec: MatrixSpec) -> Matrix:
         names = {role: f"{packed_name(spec)}.{role}" for role in ("weight", "signs", "bias")}
         held = {role: name for role, name in names.items() if role == "weight" or name in self._tensors}
-        return Matrix(spec.layout(self.scheme), {role: self._tensors.read(name) for role, name in held.items()})
+        tensors = {role: self._tensors.read(name) for role, name in held.items()}
+        return self.backend.adopt(Matrix(spec.layout(self.scheme), tensors))
 
     def _vector(self, spec: VectorSpec) -> Tensor:
-        size = sum(span.stop - span.start for span in spec.spans) or spec.shape[0]
-        return self._tensors.floats(spec.name, (size, *spec.shape[1:]))
+        return self._tensors.floats(spec.name, (spec.length, *spec.shape[1:]))
 
     def _embedding(self, part: Linear | Part) -> Tensor:
         return self._tensors.floats(f"{part.linear.name}.weight", part.shape)

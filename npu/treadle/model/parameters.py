@@ -1,5 +1,6 @@
 """A model's weights, by the checkpoint's names, and a rank's slices of them."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -23,6 +24,11 @@ class Linear:
 
     def part(self, rows: slice) -> "Part":
         return Part(self, rows)
+
+    def split(self, *sizes: int) -> list["Part"]:
+        """The projections that it holds one after another."""
+        bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        return [self.part(slice(*pair)) for pair in bounds]
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,10 @@ class MatrixSpec:
         return self.first.shape[1]
 
     @property
+    def outputs(self) -> int:
+        return sum(part.shape[0] for part in self.stack[0])
+
+    @property
     def size(self) -> int:
         """How many weights it has."""
         return len(self.stack) * sum(math.prod(part.shape) for part in self.stack[0])
@@ -89,6 +99,16 @@ class MatrixSpec:
         """Of each projection."""
         return replace(self, stack=[[whole.part(rows) for whole in parts] for parts in self.stack])
 
+    def take(self, *spans: slice) -> Self:
+        """Those outputs of one matrix, counted across its projections."""
+        (parts,) = self.stack
+        starts = itertools.accumulate((part.shape[0] for part in parts), initial=0)
+        overlaps = (
+            (part, slice(max(span.start - start, 0), min(span.stop - start, part.shape[0])))
+            for span, (part, start) in itertools.product(spans, zip(parts, starts, strict=False))
+        )
+        return replace(self, stack=[[part.part(rows) for part, rows in overlaps if rows.start < rows.stop]])
+
     def columns(self, own: slice, block: int, has_bias: bool) -> Self:
         """The ranks' products are added, so only one has the bias. A block that two share meets zeros in each."""
         held = slice(own.start - own.start % block, min(own.stop + -own.stop % block, self.inputs))
@@ -108,12 +128,18 @@ class VectorSpec:
     spans: Sequence[slice] = ()
     """Of its first dimension, those that a rank holds. None is all."""
 
+    @property
+    def length(self) -> int:
+        return sum(span.stop - span.start for span in self.spans) or self.shape[0]
+
 
 @dataclass(frozen=True, kw_only=True)
 class NormSpec(VectorSpec):
     eps: float
     offset: float = 0.0
     """Added to the stored weight."""
+    scale: float = 1.0
+    """Multiplies the sum."""
 
 
 Parameter = MatrixSpec | VectorSpec

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -29,6 +29,16 @@ class Rope:
     """For each pair that turns, in radians a position."""
     magnitude: float = 1.0
     """Multiplies the cosines and sines."""
+    short: "tuple[int, Rope] | None" = None
+    """LongRoPE's original context, and what serves in a context no longer than that."""
+
+    def within(self, context: int) -> "Rope":
+        return self.short[1] if self.short and context <= self.short[0] else self
+
+
+def no_rope(dim: int = 2) -> Rope:
+    """Pairs that stand still, for a layer that has no positions."""
+    return Rope((0.0,) * (dim // 2))
 
 
 def rope_settings(config: Config) -> Config:
@@ -38,7 +48,8 @@ def rope_settings(config: Config) -> Config:
 
 
 def _kind(settings: Config) -> str:
-    return settings.text("rope_type", settings.text("type", "default")).lower()
+    kind = settings.text("rope_type", settings.text("type", "default")).lower()
+    return "longrope" if kind == "su" else kind  # Its first name.
 
 
 def _check_keys(config: Config, settings: Config, kind: str) -> None:
@@ -58,6 +69,8 @@ def read_rope(config: Config, dim: int, partial: bool = False) -> Rope:
     settings, context = rope_settings(config), config.size("max_position_embeddings", 2048)
     _check_keys(config, settings, kind := _kind(settings))
     share = settings.number("partial_rotary_factor", config.number("partial_rotary_factor", 1))
+    if kind == "proportional":  # Every pair has its usual place, and those past the share stand still.
+        settings, share = settings.with_values(partial_rotary_factor=share), 1
     if not (share == 1 or (partial and share < 1)) or (dim := int(dim * share)) % 2 or not dim:
         raise UserError(f"{config.where}: RoPE must turn {'part of a' if partial else 'a whole'} head, of an even size")
     theta = settings.number("rope_theta", config.number("rope_theta", 10000))
@@ -68,12 +81,39 @@ def read_rope(config: Config, dim: int, partial: bool = False) -> Rope:
     return _KINDS[kind][0](frequencies, settings, theta, context)
 
 
+def rope_of_layer_type(config: Config, settings: Config, theta: float, dim: int, partial: bool = False) -> Rope:
+    """For a family whose kinds of layer each have their own `settings`."""
+    own = config.with_values(rope_scaling=None, rope_parameters=settings.values, rope_theta=theta, **{_ORIGINAL: None})
+    return read_rope(own, dim, partial)
+
+
 def _default(frequencies: torch.Tensor, settings: Config, theta: float, context: int) -> Rope:
     return Rope(tuple(frequencies.tolist()))
 
 
 def _linear(frequencies: torch.Tensor, settings: Config, theta: float, context: int) -> Rope:
     return Rope(tuple((frequencies / settings.number("factor")).tolist()))
+
+
+def _proportional(frequencies: torch.Tensor, settings: Config, theta: float, context: int) -> Rope:
+    frequencies[int(settings.number("partial_rotary_factor") * len(frequencies)) :] = 0
+    return Rope(tuple((frequencies / settings.number("factor", 1)).tolist()))
+
+
+def _longrope(frequencies: torch.Tensor, settings: Config, theta: float, context: int) -> Rope:
+    """Slows each pair by a factor of its own, from one list in the original context and from another beyond it."""
+    original, pairs = settings.size(_ORIGINAL, context, least=2), len(frequencies)
+    gain = (1 + math.log(max(settings.number("factor", context / original), 1)) / math.log(original)) ** 0.5
+    powers = theta ** (torch.arange(pairs, dtype=torch.float32, device="cpu") / pairs)
+
+    def slowed(key: str) -> Rope:
+        factors = settings.items(key, object)
+        if len(factors) != pairs or not all(isinstance(each, int | float) and each > 0 for each in factors):
+            raise UserError(f"{settings.where}: {key} must be a list of {pairs} numbers above 0")
+        own = 1 / (powers.new_tensor(factors) * powers)
+        return Rope(tuple(own.tolist()), settings.number("attention_factor", gain))
+
+    return replace(slowed("long_factor"), short=(original, slowed("short_factor")))
 
 
 def _llama3(frequencies: torch.Tensor, settings: Config, theta: float, context: int) -> Rope:
@@ -124,5 +164,7 @@ _KINDS: dict[str, tuple[Callable[[torch.Tensor, Config, float, int], Rope], tupl
     "dynamic": (_default, ("factor",)),  # It scales only past max_position_embeddings, where the context ends.
     "linear": (_linear, ("factor",)),
     "llama3": (_llama3, ("factor", "low_freq_factor", "high_freq_factor")),
+    "longrope": (_longrope, ("factor", "attention_factor", "short_factor", "long_factor")),
+    "proportional": (_proportional, ("factor",)),
     "yarn": (_yarn, ("factor", *_YARN_KEYS)),
 }

@@ -1,27 +1,37 @@
 """A model, described in layer kinds and the checkpoint's names. A family makes one from config.json."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from treadle.backends.operands import CacheSpec
 from treadle.distributed.plan import share
-from treadle.model.layers.kind import Declared, FeedForward, Mixer, Shard
+from treadle.model.layers.hyper_connection import HyperConnection
+from treadle.model.layers.kind import Declared, FeedForward, Mixer, NoFeedForward, Shard, Stage
+from treadle.model.layers.norm import AnyNorm
 from treadle.model.parameters import MatrixSpec, NormSpec
 from treadle_common.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layer(Declared):
-    mixer_norm: NormSpec
-    mixer: Mixer
-    feed_forward_norm: NormSpec
-    feed_forward: FeedForward
+    mixer_norm: AnyNorm | None = None
+    mixer: Mixer | None = None
+    feed_forward_norm: AnyNorm | None = None
+    feed_forward: FeedForward = field(default_factory=NoFeedForward)
     output_norms: tuple[NormSpec, NormSpec] | None = None
     """For what the mixer, and what the feed-forward, add to the residual."""
+    post_norm: bool = False
+    """Moves the first two norms from before their block to after its sum with the residual."""
+    hyper_connections: tuple[HyperConnection, HyperConnection] | None = None
+    """The mixer's and the feed-forward's, in place of a sum with the residual."""
+    epilogue: Stage | None = None
+
+    def state(self) -> Sequence[CacheSpec]:
+        return self.mixer.state() if self.mixer else ()
 
     def shard(self, shard: Shard) -> Self:
-        mixer = self.mixer if shard.plan.attn_tp_size == 1 else self.mixer.shard(shard)
+        mixer = self.mixer.shard(shard) if self.mixer and shard.plan.attn_tp_size > 1 else self.mixer
         return replace(self, mixer=mixer, feed_forward=self.feed_forward.shard(shard))
 
 
@@ -45,8 +55,9 @@ class Spec(Declared):
     head: MatrixSpec
     embedding: MatrixSpec
     embedding_scale: float = 1.0
+    prologue: Stage | None = None
     layers: Sequence[Layer]
-    final_norm: NormSpec
+    final_norm: AnyNorm
     logit_cap: float = 0.0
     """As `Heads.soft_cap`."""
     predictor: Predictor | None = None
@@ -64,7 +75,7 @@ class Spec(Declared):
         return [*self.layers, *([self.predictor.layer] if self.predictor else [])]
 
     def state(self) -> list[CacheSpec]:
-        return [cache for layer in self.all_layers for cache in layer.mixer.state()]
+        return [cache for layer in self.all_layers for cache in layer.state()]
 
     def shard(self, shard: Shard) -> Self:
         def words(matrix: MatrixSpec, size: int) -> MatrixSpec:

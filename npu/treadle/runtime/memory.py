@@ -56,10 +56,19 @@ class Precision:
         return int(sum(map(self.matrix_bytes, matrices)))
 
     def table_bytes(self, spec: Spec) -> int:
-        if table_format(spec.embedding, self.scheme):
-            return 0 if spec.head.first == spec.embedding.first else int(self.matrix_bytes(spec.embedding))
+        """Of its embeddings."""
+        others = spec.prologue.weights() if spec.prologue else ()
+        tables = [
+            spec.embedding,
+            *(each for each in others if isinstance(each, MatrixSpec) and each.role == "embedding"),
+        ]
+        return sum(self._table_bytes(each, is_head=each.first == spec.head.first) for each in tables)
+
+    def _table_bytes(self, table: MatrixSpec, is_head: bool) -> int:
+        if table_format(table, self.scheme):
+            return 0 if is_head else int(self.matrix_bytes(table))
         # On a CPU it stays in its file, unless it has to be restored from a format.
-        return spec.embedding.size * (4 * bool(self.scheme.embedding) if self._on_cpu else self._held.itemsize)
+        return table.size * (4 * bool(self.scheme.embedding) if self._on_cpu else self._held.itemsize)
 
     def active_bytes(self, spec: Spec) -> int:
         """Of the weights that one token reads."""

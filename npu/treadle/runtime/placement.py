@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from treadle.backends.interface import AnyBackend
-from treadle.backends.operands import LatentHeads
+from treadle.backends.operands import LatentHeads, TokenSpec
 from treadle.backends.step import Limits, State
 from treadle.model.spec import Spec
 from treadle.runtime.memory import Precision, context_for, dtype_name, sequence_bytes, share_cache
@@ -64,7 +64,7 @@ def place(models: Sequence[tuple[Spec, Precision]], settings: Settings, where: R
         )
     block_bytes = precision.block_bytes(cache for each, _ in models for cache in each.state())
     if settings.kv_cache_dtype == "int8" and any(
-        isinstance(c, LatentHeads) for each, _ in models for c in each.state()
+        isinstance(c, LatentHeads | TokenSpec) for each, _ in models for c in each.state()
     ):
         raise UserError("--kv-cache-dtype int8 is not implemented for latent attention, whose cache is small already")
     context = context_for(settings, spec)

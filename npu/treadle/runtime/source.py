@@ -12,7 +12,7 @@ import torch
 from treadle.backends.interface import AnyBackend
 from treadle.config.json_file import Config
 from treadle.config.options import PathLike
-from treadle.model.families import read_spec
+from treadle.model.families import model_type, read_spec
 from treadle.model.loading import Loader, PackedLoader
 from treadle.model.parameters import Linear
 from treadle.model.spec import Spec
@@ -90,7 +90,7 @@ def open_source(
     folder = locate(model, revision, check, needs_tokenizer=vocab_file is None, needs_weights=not random_weights)
     manifest, config = None if random_weights else read_manifest(folder), _config(folder)
     spec, block = read_spec(config), fp8_block(config)
-    tensors = RandomTensors() if random_weights else Tensors(folder, manifest, block, rank)
+    tensors = RandomTensors() if random_weights else Tensors(folder, manifest, block, model_type(config), rank)
     spec = _settle_tie(spec, tensors)
     if spec.predictor and spec.predictor.hidden_norm.name not in tensors:
         spec = replace(spec, predictor=None)  # Many copies of a model leave its MTP layer out.

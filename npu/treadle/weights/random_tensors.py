@@ -14,7 +14,7 @@ class RandomTensors(Tensors):
     """A name always gives the same values, so the ranks hold slices of one model."""
 
     def __init__(self) -> None:
-        self.total_bytes, self._manifest, self._whole_engine = 0, None, None
+        self.total_bytes, self._manifest = 0, None
 
     def __contains__(self, name: str) -> bool:
         return True
@@ -26,6 +26,8 @@ class RandomTensors(Tensors):
         return torch.bfloat16
 
     def floats(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        if name.endswith("tid2eid"):  # The numbers of experts, of which the model has at least this many.
+            return torch.arange(shape[1], device="cpu").expand(shape)
         # Drawing billions of numbers would take minutes, and repeating a few takes seconds.
         pool = torch.randn(_POOL, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())), device="cpu")
         pool.div_(shape[-1] ** 0.5).add_(int("norm" in name))

@@ -13,19 +13,23 @@ import torch
 
 from treadle.config.json_file import Config
 from treadle.weights.checksum import matches
-from treadle.weights.formats import FORMATS, Weight, fp8
+from treadle.weights.formats import FORMATS, Weight, fp8, mxfp4
 from treadle.weights.manifest import Manifest
-from treadle.weights.tensor_names import published
+from treadle.weights.tensor_names import Piece, published
 from treadle_common.errors import UserError
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+_WHOLE = 0, 0
+"""As an FP8 block: a matrix has one scale."""
 
 DTYPES = {
     "F32": torch.float32,
     "BF16": torch.bfloat16,
     "F16": torch.float16,
     "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I64": torch.int64,
     "I8": torch.int8,
     "U8": torch.uint8,
 }
@@ -63,11 +67,15 @@ def no_config(model: object, files: list[str]) -> UserError:
 
 
 def fp8_block(config: Config) -> tuple[int, int] | None:
-    """The size of the blocks that share a scale, in an FP8 checkpoint. Other quantised checkpoints are refused."""
+    """The size of the blocks that share a scale, in an FP8 checkpoint. Of the others, only MXFP4 is not refused."""
     if "quantization_config" not in config:
         return None
     settings = config.section("quantization_config")
     method, block = settings.text("quant_method", "an unnamed method"), settings.items("weight_block_size", int)
+    if method.lower() == "mxfp4":
+        return None
+    if method.lower() == "fp8" and not block:
+        return _WHOLE
     if method.lower() != "fp8" or len(block) != 2 or min(block) < 1:
         raise UserError(f"{config.where}: it is already quantised with {method}; use the unquantised or FP8 block one")
     return block[0], block[1]
@@ -77,14 +85,16 @@ def fp8_block(config: Config) -> tuple[int, int] | None:
 class _Entry:
     path: Path
     dtype: str
-    shape: list[int]
+    piece: Piece
     span: slice
 
 
 class Tensors:
     """Every file's header is read at once, so that a truncated checkpoint is refused before any work is done."""
 
-    def __init__(self, folder: Path, manifest: Manifest | None, block: tuple[int, int] | None, rank: int = 0) -> None:
+    def __init__(
+        self, folder: Path, manifest: Manifest | None, block: tuple[int, int] | None, model_type: str, rank: int = 0
+    ) -> None:
         self.on_read: Callable[[int], object] = lambda size: None
         """Told the bytes of each tensor, the first time that it is read."""
         self.total_bytes = 0
@@ -98,10 +108,8 @@ class Tensors:
                 if name == SINGLE_FILE:
                     raise no_safetensors(folder, [file.name for file in folder.iterdir()])
                 raise UserError(f"{path} is missing; fetch it again")
-            self._entries |= _read_header(path, as_stored=manifest is not None)
+            self._entries |= _read_header(path, None if manifest else model_type)
             self.total_bytes += path.stat().st_size
-        # An engine's tensors stay in use. Any other has its own mapping, whose pages leave memory along with it.
-        self._whole_engine = _map(path, slice(None)) if manifest and manifest.engine else None
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
@@ -121,9 +129,9 @@ class Tensors:
     def checked_ahead(self, threads: int) -> Iterator[None]:
         """Checks an engine's tensors on other threads, while the body does the rest of the loading."""
         pool = concurrent.futures.ThreadPoolExecutor(threads)
-        if self._whole_engine is not None:
+        if self._manifest and self._manifest.engine:
             known = (name for name, entry in self._entries.items() if entry.dtype in DTYPES)
-            self._checks = {name: pool.submit(self._is_sound, name, self._view(name)) for name in known}
+            self._checks = {name: pool.submit(lambda own: self._is_sound(own, self._view(own)), name) for name in known}
         try:
             yield
         finally:
@@ -131,10 +139,11 @@ class Tensors:
             pool.shutdown(cancel_futures=True)
 
     def read(self, name: str, shape: tuple[int, ...] | None = None) -> torch.Tensor:
-        """A view of the file."""
+        """A view of the file. It has a mapping of its own, whose pages leave memory along with it."""
         tensor, entry = self._view(name), self._entries[name]
-        if shape is not None and list(shape) != entry.shape:
-            raise self._fault(f"{entry.path}: {name} has shape {entry.shape}, but config.json implies {list(shape)}")
+        if shape is not None and shape != tensor.shape:
+            found = list(tensor.shape)
+            raise self._fault(f"{entry.path}: {name} has shape {found}, but config.json implies {list(shape)}")
         if name not in self._seen:
             if not (self._checks[name].result() if name in self._checks else self._is_sound(name, tensor)):
                 raise self._fault(f"{entry.path} is damaged: {name} has the wrong checksum; make it again")
@@ -143,11 +152,22 @@ class Tensors:
         return tensor
 
     def floats(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
-        """Float32, bfloat16 or float16. FP8 comes as float32, times its scales."""
+        """Float32, bfloat16 or float16. FP8 and MXFP4 come times their scales."""
+        groups = (*shape[:-1], -(-shape[-1] // mxfp4.BLOCK))
+        if f"{name}_blocks" in self._entries:  # As gpt-oss has it.
+            values = self.read(f"{name}_blocks", (*groups, mxfp4.BLOCK // 2))
+            return mxfp4.dequantize(values, self.read(f"{name}_scales", groups), shape[-1])
+        if f"{name}_scale_inv" in self._entries and self.dtype(name) == torch.int8:  # As DeepSeek-V4 has it.
+            values = self.read(name, (*shape[:-1], groups[-1] * mxfp4.BLOCK // 2))
+            return mxfp4.dequantize(values, self.read(f"{name}_scale_inv", groups), shape[-1])
         tensor = self.read(name, shape)
+        if tensor.dtype == torch.float8_e4m3fn and self._block == _WHOLE:
+            if (scale := self.read(f"{name}_scale_inv")).numel() != 1:
+                raise UserError(f"{self._folder}: {name} has several scales, and config.json no weight_block_size")
+            return tensor.float() * scale.float().flatten()
         if tensor.dtype == torch.float8_e4m3fn and self._block and len(shape) == 2:
             blocks = tuple(-(-size // block) for size, block in zip(shape, self._block, strict=True))
-            return fp8.dequantize(tensor, self.floats(f"{name}_scale_inv", blocks), self._block)
+            return fp8.dequantize(tensor, self.read(f"{name}_scale_inv", blocks), self._block)
         if tensor.itemsize == 1:
             raise self._wrong_dtype(name)
         return tensor
@@ -164,8 +184,8 @@ class Tensors:
 
     def _view(self, name: str) -> torch.Tensor:
         dtype, entry = self.dtype(name), self._entries[name]
-        data = _map(entry.path, entry.span) if self._whole_engine is None else self._whole_engine[entry.span]
-        return (data.clone() if entry.span.start % dtype.itemsize else data).view(dtype).view(entry.shape)
+        data = _map(entry.path, entry.span)
+        return entry.piece.view((data.clone() if entry.span.start % dtype.itemsize else data).view(dtype))
 
     def _fault(self, symptom: str) -> UserError:
         is_split = self._manifest and self._manifest.is_split
@@ -176,8 +196,8 @@ class Tensors:
         return UserError(f"{entry.path}: {name} is {entry.dtype}; use float32, bfloat16, float16 or FP8 block weights")
 
 
-def _read_header(path: Path, as_stored: bool) -> dict[str, _Entry]:
-    """The library checks the file, but does not tell where its tensors lie."""
+def _read_header(path: Path, model_type: str | None) -> dict[str, _Entry]:
+    """The library checks the file, but does not tell where its tensors lie. With no `model_type`, names stay."""
     try:
         with safetensors.safe_open(path, framework="numpy"), path.open("rb") as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
@@ -189,12 +209,12 @@ def _read_header(path: Path, as_stored: bool) -> dict[str, _Entry]:
     header.pop("__metadata__", None)
     entries: dict[str, _Entry] = {}
     for stored, entry in header.items():
-        parts, shape = ([[stored]], entry["shape"]) if as_stored else published(stored, entry["shape"])
         first, last = (start + at for at in entry["data_offsets"])
-        size = (last - first) // len(parts)
-        for index, names in enumerate(parts):
-            span = slice(first + index * size, first + (index + 1) * size)
-            entries |= dict.fromkeys(names, _Entry(path, entry["dtype"], shape, span))
+        shape = entry["shape"]
+        for piece in [Piece(stored, shape)] if model_type is None else published(stored, shape, model_type):
+            size = (last - first) // piece.count
+            span = slice(first + piece.index * size, first + (piece.index + 1) * size)
+            entries[piece.name] = _Entry(path, entry["dtype"], piece, span)
     return entries
 
 

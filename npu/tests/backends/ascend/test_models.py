@@ -133,3 +133,11 @@ def test_llm_generates_the_reference_tokens(double, tmp_path, exe_mode, model):
     prompts, sampling = [tiny.tokens(count, count) for count in (1, 40, 9)], Sampling(max_new_tokens=8)
     assert ascend.generate(prompts, sampling) == reference.generate(prompts, sampling)
     assert double.replays
+
+
+@pytest.mark.parametrize("family", tiny.MORE_FAMILIES)
+def test_the_fused_operators_mix_with_the_defaults(double, tmp_path, family):
+    """A median, since float16 now and then changes a token's experts."""
+    settings = tiny.MORE_FAMILIES[family]
+    sizes = {"head_dim": 80, "global_head_dim": 32} if "head_dim" not in settings else {}
+    assert np.median(errors(tiny.write_model(tmp_path, family, dtype=torch.float16, **sizes))) < 0.01

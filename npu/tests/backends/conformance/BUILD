@@ -18,7 +18,7 @@ SUITE = [
 pytest_test(
     name = "cpu_test",
     timeout = "long",
-    srcs = SUITE,
+    srcs = SUITE + ["test_defaults.py"],
     env = {"TRITON_INTERPRET": "1"},
     slow = True,
     deps = [

@@ -57,12 +57,12 @@ def row_errors(actual, expected):
 
 
 # Triton reads the variable as it is imported, so one process cannot both interpret and compile.
-_interpreted = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs TRITON_INTERPRET=1")
+interpreted = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs TRITON_INTERPRET=1")
 _TARGETS = {
     Target("cpu", "cpu", "float32", "replay"): [],
     Target("cpu", "cpu", "float32", "eager"): [],
-    Target("cuda", "cpu", "float16", "replay"): [_interpreted],
-    Target("cuda", "cpu", "float32", "eager"): [_interpreted, pytest.mark.slow],
+    Target("cuda", "cpu", "float16", "replay"): [interpreted],
+    Target("cuda", "cpu", "float32", "eager"): [interpreted, pytest.mark.slow],
     Target("cuda", "cuda", "bfloat16", "replay"): [pytest.mark.gpu],
     Target("cuda", "cuda", "float16", "eager"): [pytest.mark.gpu],
     Target("cuda", "cuda", "float32", "replay"): [pytest.mark.gpu],

@@ -2,10 +2,11 @@
 
 import dataclasses
 
+import pytest
 import torch
 
 from npu.tests import tiny
-from npu.tests.backends.conformance.targets import on_every_target, row_errors
+from npu.tests.backends.conformance.targets import interpreted, on_every_target, row_errors
 from treadle import LLM, Sampling
 from treadle.weights.formats import Int8Weight
 
@@ -44,3 +45,15 @@ def test_a_model_agrees_with_the_reference(tmp_path, monkeypatch, target, family
         logits = oracle.logits(prompt + output.token_ids)[len(prompt) - 1 : -1]
         chosen = logits.gather(1, torch.tensor(output.token_ids)[:, None])[:, 0]
         assert ((logits.amax(1) - chosen) / logits.std(1)).max() < 2 * tolerance
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", tiny.MORE_FAMILIES)
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=interpreted), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_the_cuda_backend_mixes_its_kernels_with_the_defaults(tmp_path, device, family):
+    shared = {"quant": "none", "dtype": "float32", "max_step_tokens": 16, "max_batch_size": 2, "max_context": 64}
+    prompt, folder = tiny.tokens(33 if device == "cuda" else 17), tiny.write_model(tmp_path, family)
+    expected = LLM(folder, backend="reference", device="cpu", **shared).logits(prompt)
+    assert row_errors(LLM(folder, backend="cuda", device=device, **shared).logits(prompt), expected).max() < 4e-4

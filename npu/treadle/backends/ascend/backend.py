@@ -17,15 +17,16 @@ from treadle.backends.ascend.scopes import Scope, Scopes, mode_named
 from treadle.backends.ascend.switches import Switches
 from treadle.backends.interface import Branch, Setup
 from treadle.backends.operands import (
+    Activation,
     Angles,
     Cache,
-    CacheSpec,
     Choices,
     Heads,
     LatentHeads,
     Layout,
     Matrix,
     Norm,
+    OwnCacheSpec,
     Projection,
     Routing,
     SlotSpec,
@@ -84,7 +85,7 @@ class AscendBackend(ReferenceBackend):
             return super().matrix(layout, stack)
         return matrices.pack(layout, stack, form, self.device)
 
-    def _blocks(self, spec: CacheSpec, count: int) -> tuple[Tensor, ...]:
+    def _blocks(self, spec: OwnCacheSpec, count: int) -> tuple[Tensor, ...]:
         """The reference's arrangement, so that either can read it. The operator multiplies what it masks."""
         if not isinstance(spec, SlotSpec) and (
             why := operator_limits.attention_obstacle(spec, self.dtype, self.limits)
@@ -159,16 +160,25 @@ class AscendBackend(ReferenceBackend):
         return super().route(logits, routing, choice_bias)
 
     def experts(
-        self, x: Tensor, choices: Choices[Tensor], gated: Matrix, down: Matrix, residual: Tensor | None = None
+        self,
+        x: Tensor,
+        choices: Choices[Tensor],
+        up: Matrix,
+        down: Matrix,
+        residual: Tensor | None = None,
+        activation: Activation | None = None,
     ) -> Tensor:
-        x, count = self._narrow(x), gated.layout.count
+        def between(inner: Tensor) -> Tensor:
+            return self.activate(inner, activation) if activation else inner
+
+        x, count = self._narrow(x), up.layout.count
         if not len(x):
             return x
         if count == 1:  # A rank's share may be a single expert.
-            answers = self.linear(self.linear(x, gated), down)
+            answers = self.linear(between(self.linear(x, up)), down)
             return self._add(answers * choices.weights.sum(1, keepdim=True), residual)
-        if not (isinstance(gated, NpuMatrix) and isinstance(down, NpuMatrix)):
-            return super().experts(x, choices, gated, down, residual)
+        if not (isinstance(up, NpuMatrix) and isinstance(down, NpuMatrix)):
+            return super().experts(x, choices, up, down, residual, activation)
         rows, order, counts, _ = torch_npu().npu_moe_init_routing_v2(
             x,
             choices.experts.int(),
@@ -178,7 +188,7 @@ class AscendBackend(ReferenceBackend):
             expert_tokens_num_flag=True,
             active_expert_range=[0, count],
         )
-        answers = matrices.multiply_groups(matrices.multiply_groups(rows, gated, counts), down, counts)
+        answers = matrices.multiply_groups(between(matrices.multiply_groups(rows, up, counts)), down, counts)
         skip, weights = None if residual is None else self._narrow(residual), self._narrow(choices.weights)
         total: Tensor = torch_npu().npu_moe_finalize_routing(
             answers, skip, None, None, weights, order, None, drop_pad_mode=_TOKEN_MAJOR

@@ -24,6 +24,7 @@ def attention_obstacle(heads: Heads | LatentHeads, dtype: torch.dtype, limits: L
         width = heads.kv * heads.dim
         obstacles = {
             "the scores are capped": heads.soft_cap != 0,
+            "the heads have sinks": heads.needs_lse,
             f"the head size {heads.dim} is not a multiple of 16 up to 512": heads.dim % 16 != 0 or heads.dim > 512,
             "there are over 64 query heads to a KV head": heads.queries > 64 * heads.kv,
             "there are too many heads": heads.queries > 256 or heads.queries * heads.dim >= MOST_WIDTH,

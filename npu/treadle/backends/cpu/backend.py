@@ -1,9 +1,6 @@
-"""Each operator as calls of the C++ kernels, run one by one or recorded once and replayed."""
+"""The operators that every backend has, as calls of the C++ kernels."""
 
-import functools
-import itertools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -11,61 +8,43 @@ from torch import Tensor
 from treadle.backends.cpu import _bindings as ops
 from treadle.backends.cpu import abi
 from treadle.backends.cpu.batch import CpuBatch
-from treadle.backends.cpu.library import TUNED, Kernels, Program
-from treadle.backends.cpu.memory import BufferPool, reserve
+from treadle.backends.cpu.library import TUNED
+from treadle.backends.cpu.memory import reserve
 from treadle.backends.cpu.packing import KERNELS, Packer
-from treadle.backends.cpu.sampling import Sampler
-from treadle.backends.interface import Backend, RowsFunction, Setup
+from treadle.backends.cpu.recorder import Buffer, check_head, paging
+from treadle.backends.cpu.row_operators import RowOperators
+from treadle.backends.cpu.state_operators import StateOperators
+from treadle.backends.interface import Setup
 from treadle.backends.operands import (
+    Activation,
     Angles,
     Cache,
-    CacheSpec,
     Choices,
-    Decay,
     Heads,
     LatentHeads,
     Layout,
     Matrix,
     Norm,
+    OwnCacheSpec,
     Projection,
     Routing,
-    RowsSpec,
     SlotSpec,
     Table,
 )
-from treadle.backends.step import PAGE_SIZE, Result, RunStep, Step
+from treadle.backends.step import PAGE_SIZE
 from treadle.weights.formats import Int4Weight
-from treadle_common.errors import UserError
 
 _GATES = {"silu": ops.Epilogue.SILU_GATED, "gelu": ops.Epilogue.GELU_GATED}
 
 
-class Buffer:
-    """`Rows` with room for the largest step, and the address that says how many of its rows a step uses."""
-
-    def __init__(self, count: Tensor, pool: BufferPool, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-        self.count = count
-        self.data = pool.lend(self, shape, dtype)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.data.shape
-
-    def heads(self, count: int) -> Tensor:
-        return torch.unflatten(self.data, 1, (count, -1))
-
-
-class CpuBackend(Backend[Buffer, CpuBatch]):
+class CpuBackend(RowOperators, StateOperators):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         if self.cache_dtype not in (torch.float32, torch.int16, torch.int8):
             raise ValueError(f"the CPU kernels have no {self.cache_dtype} cache")
-        self._kernels = Kernels(threads := setup.threads)
+        threads, eager = setup.threads, self._eager
         self._packer = Packer(self._kernels, self.dtype)
-        self._eager = eager = setup.exe_mode == "eager"
-        self._recording: list[abi.Call | Callable[[], None]] = []
         self._last_norm: tuple[abi.Call, Tensor, Norm] | None = None
-        self._buffers = BufferPool()
         self._attention_scratch = reserve((1 << 22,), torch.float32)
         self.is_tuned = self._kernels.instruction_set in TUNED
         kernels = f"{self._kernels.instruction_set} kernels" + ("" if self.is_tuned else " (not tuned for speed)")
@@ -77,39 +56,14 @@ class CpuBackend(Backend[Buffer, CpuBatch]):
     def adopt(self, matrix: Matrix) -> Matrix:
         return self._packer.adopt(matrix)
 
-    def _blocks(self, spec: CacheSpec, count: int) -> tuple[Tensor, ...]:
+    def _blocks(self, spec: OwnCacheSpec, count: int) -> tuple[Tensor, ...]:
         if isinstance(spec, SlotSpec):
             return (reserve((count, *spec.shape), torch.float32),)
-        _check_head(spec.dim if isinstance(spec, Heads) else max(spec.rank, spec.rotary_dim))
+        check_head(spec.dim if isinstance(spec, Heads) else max(spec.rank, spec.rotary_dim))
         keys, values = (spec.dim, spec.dim) if isinstance(spec, Heads) else (spec.rank + spec.rotary_dim, 0)
         # As kernels/formats/pages.h lays it out.
         padded, size = keys + keys % 2 + values + -values % ops.PANEL, self.cache_dtype.itemsize
         return (reserve((count, spec.kv, PAGE_SIZE * (padded * size + 8 * (size < 4))), torch.uint8),)
-
-    def prepare(self, forward: Callable[[CpuBatch], Buffer]) -> RunStep:
-        batch, kernels, sampler = CpuBatch(self.limits), self._kernels, Sampler(self.limits.tokens)
-
-        def emit_all() -> None:
-            logits = forward(batch)
-            self._emit(sampler.call(batch.outputs, logits.data))
-
-        stretches: list[Callable[[], object]] = [emit_all] if self._eager else []
-        if not self._eager:
-            emit_all()
-        for is_native, calls in itertools.groupby(self._recording, lambda call: isinstance(call, abi.Call)):
-            stretch: list[Any] = list(calls)
-            stretches += [functools.partial(kernels.replay, Program(stretch))] if is_native else stretch
-        # Another recording may run while this one waits in `apply`, so it gets buffers of its own.
-        self._recording, self._buffers = [], BufferPool()
-
-        def run(step: Step) -> Result:
-            batch.fill(step)
-            sampler.load(step.draws)
-            for stretch in stretches:
-                stretch()
-            return sampler.result(step.draws)
-
-        return run
 
     def embed(self, batch: CpuBatch, table: Table, scale: float = 1.0) -> Buffer:
         if not isinstance(table, Matrix):
@@ -118,6 +72,9 @@ class CpuBackend(Backend[Buffer, CpuBatch]):
         weight, signs = table.tensors["weight"][0], table.tensors["signs"]
         self._emit(ops.gather_int8(batch.tokens, batch.token_ids, weight, signs, scale, out.data))
         return out
+
+    def embed_positions(self, batch: CpuBatch, table: Tensor) -> Buffer:
+        return self._gather(batch.tokens, batch.positions, table)
 
     def rms_norm(self, x: Buffer, norm: Norm, residual: Buffer | None = None) -> Buffer:
         out = residual or self._like(x, len(norm.weight))
@@ -141,7 +98,13 @@ class CpuBackend(Backend[Buffer, CpuBatch]):
         return Choices(weights, experts)
 
     def experts(
-        self, x: Buffer, choices: Choices[Buffer], gated: Matrix, down: Matrix, residual: Buffer | None = None
+        self,
+        x: Buffer,
+        choices: Choices[Buffer],
+        up: Matrix,
+        down: Matrix,
+        residual: Buffer | None = None,
+        activation: Activation | None = None,
     ) -> Buffer:
         chosen, count = choices.experts.data, down.layout.count
         # Not from the pool: kernels size their loops by these two, so they must be written only once in a step.
@@ -149,9 +112,10 @@ class CpuBackend(Backend[Buffer, CpuBatch]):
         bands = reserve((count + chosen.numel() // ops.BAND_ROWS + 1, 3), torch.int32)
         slots = self._like(x, chosen.shape[1], dtype=torch.int32)
         sources = Buffer(pairs, self._buffers, (chosen.numel(),), torch.int32)
-        inputs = self._inputs_for(gated, x)  # A token is quantised once, for all of its experts.
+        inputs = self._inputs_for(up, x)  # A token is quantised once, for all of its experts.
         self._emit(ops.sort_pairs(x.count, chosen, count, slots.data, pairs, sources.data, bands))
-        inner = self._multiply(inputs, gated, bands=bands, sources=sources)
+        inner = self._multiply(inputs, up, bands=bands, sources=sources)
+        inner = self.activate(inner, activation) if activation else inner
         answers = self._multiply(self._inputs_for(down, inner), down, bands=bands)
         out = residual or self._like(x, down.layout.width)
         self._emit(ops.combine(x.count, answers.data, choices.weights.data, slots.data, out is residual, out.data))
@@ -170,10 +134,10 @@ class CpuBackend(Backend[Buffer, CpuBatch]):
         cache: Cache[Heads],
         norms: tuple[Norm, Norm] | None = None,
     ) -> Buffer:
-        inputs, paging = qkv.heads(cache.spec.queries + 2 * cache.spec.kv), _paging(batch, cache)
+        inputs = qkv.heads(cache.spec.queries + 2 * cache.spec.kv)
         query_norm, key_norm, eps = (norms[0].weight, norms[1].weight, norms[0].eps) if norms else (None, None, 0.0)
         settings = angles.rows.heads(2), query_norm, key_norm, eps
-        self._emit(ops.rope_and_cache(*paging, *settings, inputs, *self._pages(cache)))
+        self._emit(ops.rope_and_cache(*paging(batch, cache), *settings, inputs, *self._pages(cache)))
         return qkv  # `attend` skips the keys and values.
 
     def write_latent_cache(
@@ -190,7 +154,7 @@ class CpuBackend(Backend[Buffer, CpuBatch]):
         out = self._like(queries, count * (heads.rank + heads.rotary_dim))
         settings = (angles.rows.heads(2), heads.interleaved, norm.weight, norm.eps)
         rows = (queries.heads(count), absorbed.heads(count), latents.data, out.heads(count))
-        self._emit(ops.rope_and_cache_latent(*_paging(batch, cache), *settings, *rows, *self._pages(cache)))
+        self._emit(ops.rope_and_cache_latent(*paging(batch, cache), *settings, *rows, *self._pages(cache)))
         return out
 
     def attend(
@@ -199,35 +163,10 @@ class CpuBackend(Backend[Buffer, CpuBatch]):
         heads, is_latent = cache.spec, isinstance(cache.spec, LatentHeads)
         key_dim, dim = (heads.dim,) * 2 if isinstance(heads, Heads) else (heads.rank + heads.rotary_dim, heads.rank)
         out, totals = self._like(queries, heads.queries * dim), self._like(queries, heads.queries) if lse else None
-        inputs = *_paging(batch, cache), queries.heads(queries.shape[1] // key_dim), *self._pages(cache), is_latent
+        inputs = *paging(batch, cache), queries.heads(queries.shape[1] // key_dim), *self._pages(cache), is_latent
         scoring = (heads.scale, heads.window, heads.soft_cap, self._attention_scratch)
         self._emit(ops.attend(*inputs, *scoring, out.heads(heads.queries), totals.data if totals else None))
         return out, totals
-
-    def gate(
-        self, x: Buffer, gates: Buffer, activation: Literal["sigmoid", "silu"], norm: Norm | None = None
-    ) -> Buffer:
-        out, heads = self._like(x, x.shape[1]), x.shape[1] // len(norm.weight) if norm else 1
-        settings = activation == "silu", norm.weight if norm else None, norm.eps if norm else 0.0
-        self._emit(ops.gate(x.count, x.heads(heads), gates.heads(heads), *settings, out.heads(heads)))
-        return out
-
-    def soft_cap(self, x: Buffer, cap: float) -> Buffer:
-        self._emit(ops.soft_cap(x.count, cap, x.data))
-        return x
-
-    def convolve(self, batch: CpuBatch, x: Buffer, weight: Tensor, cache: Cache[SlotSpec]) -> Buffer:
-        out = self._like(x, x.shape[1])
-        self._emit(ops.convolve(*_slots(batch, cache), x.data, weight, cache.tensors[0], out.data))
-        return out
-
-    def delta_rule(self, batch: CpuBatch, qkv: Buffer, gates: Buffer, decay: Decay, cache: Cache[SlotSpec]) -> Buffer:
-        heads, value_dim, key_dim = cache.spec.shape
-        _check_head(key_dim)
-        out, key_heads = self._like(qkv, heads * value_dim), (qkv.shape[1] - heads * value_dim) // (2 * key_dim)
-        inputs = *_slots(batch, cache), qkv.data, gates.heads(2), decay.rate, decay.bias
-        self._emit(ops.delta_rule(*inputs, key_heads, cache.tensors[0], out.heads(heads)))
-        return out
 
     def output_rows(self, batch: CpuBatch, x: Buffer) -> Buffer:
         return self._gather(batch.outputs, batch.output_rows, x.data)
@@ -236,24 +175,6 @@ class CpuBackend(Backend[Buffer, CpuBatch]):
         out = Buffer(batch.tokens, self._buffers, (1,), torch.int32)
         out.data = batch.token_ids[:, None]
         return out
-
-    def apply(self, function: RowsFunction, inputs: Sequence[Buffer], outputs: Sequence[RowsSpec]) -> Sequence[Buffer]:
-        counter = functools.partial(torch.zeros, 1, dtype=torch.int32, device="cpu")
-        made = [Buffer(counter(), self._buffers, (each.most_rows, each.width), each.dtype) for each in outputs]
-        # Only the memory: a recording that held the `Buffer` would keep their buffers from the next layer.
-        sources, targets = ([(rows.count.numpy(), rows.data) for rows in side] for side in (inputs, made))
-
-        def call() -> None:
-            results = function(*(data[: count[0]] for count, data in sources))
-            for (count, data), result in zip(targets, results, strict=True):
-                count[0] = len(result)
-                data[: len(result)] = result
-
-        if self._eager:
-            call()
-        else:
-            self._recording.append(call)
-        return made
 
     def _inputs_for(self, matrix: Matrix, x: Buffer) -> Buffer:
         if not matrix.layout.format:
@@ -294,26 +215,3 @@ class CpuBackend(Backend[Buffer, CpuBatch]):
         out = Buffer(count, self._buffers, (len(indices), table.shape[1]), torch.float32)
         self._emit(ops.gather_rows(count, indices, table, scale, out.data))
         return out
-
-    def _like(self, x: Buffer, *shape: int, dtype: torch.dtype = torch.float32) -> Buffer:
-        """As many rows as `x` has, of another shape."""
-        return Buffer(x.count, self._buffers, (len(x.data), *shape), dtype)
-
-    def _emit(self, call: abi.Call) -> None:
-        if self._eager:
-            self._kernels.run(call)
-        else:
-            self._recording.append(call)
-
-
-def _paging(batch: CpuBatch, cache: Cache[CacheSpec]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return batch.tokens, batch.positions, *batch.tables[cache.group]
-
-
-def _slots(batch: CpuBatch, cache: Cache[SlotSpec]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return batch.sequences, batch.bounds, *batch.tables[cache.group]
-
-
-def _check_head(dim: int) -> None:
-    if dim > ops.MOST_HEAD_DIM:
-        raise UserError(f"the CPU kernels take heads of up to {ops.MOST_HEAD_DIM} values; use --backend reference")

@@ -15,9 +15,9 @@ from treadle.backends.cuda.packing import pack
 from treadle.backends.cuda.runner import Forward, Runner, buckets_for
 from treadle.backends.interface import Backend, RowsFunction, Setup
 from treadle.backends.operands import (
+    Activation,
     Angles,
     Cache,
-    CacheSpec,
     Choices,
     Decay,
     Heads,
@@ -25,6 +25,7 @@ from treadle.backends.operands import (
     Layout,
     Matrix,
     Norm,
+    OwnCacheSpec,
     Projection,
     Routing,
     RowsSpec,
@@ -53,7 +54,7 @@ class CudaBackend(Backend[Tensor, CudaBatch]):
     def matrix(self, layout: Layout, stack: Iterable[Sequence[Projection]]) -> Matrix:
         return pack(layout, stack, self.dtype, self.device)
 
-    def _blocks(self, spec: CacheSpec, count: int) -> tuple[Tensor, ...]:
+    def _blocks(self, spec: OwnCacheSpec, count: int) -> tuple[Tensor, ...]:
         """Pages are one `[places, kv_heads, width]`."""
         if isinstance(spec, SlotSpec):
             return (torch.empty(count, *spec.shape, dtype=torch.float32, device=self.device),)
@@ -71,6 +72,9 @@ class CudaBackend(Backend[Tensor, CudaBatch]):
         assert isinstance(table, Tensor)
         rows = self._rows(table.index_select(0, batch.token_ids))
         return rows if scale == 1 else rows.mul_(scale)
+
+    def embed_positions(self, batch: CudaBatch, table: Tensor) -> Tensor:
+        return table.index_select(0, batch.positions)
 
     def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         return rms_norm(x.contiguous(), norm, self._residual(residual), self.dtype)
@@ -90,9 +94,18 @@ class CudaBackend(Backend[Tensor, CudaBatch]):
         return experts.route(logits.contiguous(), routing, choice_bias)
 
     def experts(
-        self, x: Tensor, choices: Choices[Tensor], gated: Matrix, down: Matrix, residual: Tensor | None = None
+        self,
+        x: Tensor,
+        choices: Choices[Tensor],
+        up: Matrix,
+        down: Matrix,
+        residual: Tensor | None = None,
+        activation: Activation | None = None,
     ) -> Tensor:
-        return experts.mix(self._rows(x), choices, gated, down, self._residual(residual))
+        def between(inner: Tensor) -> Tensor:
+            return self._rows(self.activate(inner, activation)) if activation else inner
+
+        return experts.mix(self._rows(x), choices, up, between, down, self._residual(residual))
 
     def rope_angles(self, batch: CudaBatch, frequencies: Tensor, magnitude: float) -> Angles[Tensor]:
         return Angles(rope.angles_of(batch.positions, frequencies, magnitude))
@@ -130,8 +143,16 @@ class CudaBackend(Backend[Tensor, CudaBatch]):
     ) -> Tensor:
         return gate(self._rows(x), self._rows(gates), activation == "silu", norm)
 
-    def convolve(self, batch: CudaBatch, x: Tensor, weight: Tensor, cache: Cache[SlotSpec]) -> Tensor:
-        return recurrent.convolve(batch, self._rows(x), weight, cache)
+    def convolve(
+        self,
+        batch: CudaBatch,
+        x: Tensor,
+        weight: Tensor,
+        cache: Cache[SlotSpec],
+        bias: Tensor | None = None,
+        silu: bool = True,
+    ) -> Tensor:
+        return recurrent.convolve(batch, self._rows(x), weight, cache, bias, silu)
 
     def delta_rule(self, batch: CudaBatch, qkv: Tensor, gates: Tensor, decay: Decay, cache: Cache[SlotSpec]) -> Tensor:
         return recurrent.delta_rule(batch, self._rows(qkv), gates.float().contiguous(), decay, cache)

@@ -1,5 +1,7 @@
 """Routing and grouped experts. No count comes back to the host, and no sum is atomic."""
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
@@ -34,14 +36,21 @@ def route(logits: Tensor, routing: Routing, choice_bias: Tensor | None) -> Choic
     return choices
 
 
-def mix(x: Tensor, choices: Choices[Tensor], gated: Matrix, down: Matrix, residual: Tensor | None) -> Tensor:
+def mix(
+    x: Tensor,
+    choices: Choices[Tensor],
+    up: Matrix,
+    activate: Callable[[Tensor], Tensor],
+    down: Matrix,
+    residual: Tensor | None,
+) -> Tensor:
     out = x.new_empty(len(x), down.layout.width)
     if not len(x):
         return out
-    experts, count = choices.experts.contiguous(), gated.layout.count
+    experts, count = choices.experts.contiguous(), up.layout.count
     groups = Groups(x.new_empty(experts.numel(), dtype=torch.int32), x.new_empty(count + 1, dtype=torch.int32))
     _sort[(count,)](experts, groups.order, groups.bounds, experts.numel(), BLOCK=_BLOCK)
-    answers = multiply_groups(multiply_groups(x, gated, groups), down, groups)
+    answers = multiply_groups(activate(multiply_groups(x, up, groups)), down, groups)
     _weigh[(len(x), triton.cdiv(out.shape[1], _BLOCK))](
         answers, choices.weights.contiguous(), residual, out, WIDTH=out.shape[1], CHOSEN=experts.shape[1], BLOCK=_BLOCK
     )

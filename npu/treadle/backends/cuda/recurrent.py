@@ -11,15 +11,19 @@ from treadle.backends.operands import Cache, Decay, SlotSpec
 _CHANNELS, _STATE_VALUES = 256, 1024  # In one program.
 
 
-def convolve(batch: CudaBatch, x: Tensor, weight: Tensor, cache: Cache[SlotSpec]) -> Tensor:
+def convolve(
+    batch: CudaBatch, x: Tensor, weight: Tensor, cache: Cache[SlotSpec], bias: Tensor | None, silu: bool
+) -> Tensor:
     out, (taps, channels) = torch.empty_like(x), weight.shape
     _convolve[(len(batch.bounds) - 1, triton.cdiv(channels, _CHANNELS))](
         batch.bounds,
         *batch.tables[cache.group],
         x,
         weight,
+        bias,
         cache.tensors[0],
         out,
+        SILU=silu,
         TAPS=taps,
         CHANNELS=channels,
         BLOCK_TAPS=triton.next_power_of_2(taps),
@@ -60,8 +64,10 @@ def _convolve(
     tables: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor | None,
     states: tl.tensor,
     out: tl.tensor,
+    SILU: tl.constexpr,
     TAPS: tl.constexpr,
     CHANNELS: tl.constexpr,
     BLOCK_TAPS: tl.constexpr,
@@ -83,7 +89,11 @@ def _convolve(
         newest = tl.load(x + places, is_channel, 0.0).to(tl.float32)
         window = tl.where(inside & (taps == TAPS - 1), newest[None, :], window)
         total = tl.sum(window * tl.load(weight + taps * CHANNELS + channels[None, :], inside, 0.0), 0)
-        tl.store(out + places, total * tl.sigmoid(total), is_channel)
+        if bias is not None:
+            total += tl.load(bias + channels, is_channel, 0.0)
+        if SILU:
+            total *= tl.sigmoid(total)
+        tl.store(out + places, total, is_channel)
         target = tl.load(table + 1 + token - begin).to(tl.int64)
         kept = states + (target * (TAPS - 1) + taps - 1) * CHANNELS + channels[None, :]
         tl.store(kept, window, inside & (taps > 0) & (target >= 0))

@@ -1,29 +1,39 @@
-"""DeepSeek-V3 and R1: latent attention, grouped sigmoid routing, shared experts and an MTP layer."""
+"""DeepSeek-V3, R1 and Kimi K2: latent attention, grouped sigmoid routing, shared experts and an MTP layer."""
 
-import dataclasses
+from collections.abc import Callable
+from dataclasses import replace
 
 from treadle.backends.operands import LatentHeads
 from treadle.config.json_file import Config
-from treadle.model.families import llama
+from treadle.model.families import experts, llama
+from treadle.model.layers.kind import Mixer
 from treadle.model.layers.latent_attention import LatentAttention
-from treadle.model.layers.mixture import Mixture
-from treadle.model.parameters import Linear, MatrixSpec, NormSpec, Part, VectorSpec
+from treadle.model.parameters import Linear, MatrixSpec, NormSpec, Part
 from treadle.model.rope import read_rope, rope_settings, yarn_gain
 from treadle.model.spec import Layer, Predictor, Spec
-from treadle_common.errors import UserError
 
+DEFAULTS = {"first_k_dense_replace": 3, "routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4}
 _INNER_EPS = 1e-6  # The two norms inside attention do not take the config's.
 
 
 def deepseek_v3(config: Config) -> Spec:
+    config = config.over(Config(DEFAULTS, config.where))
+    return decoder(config, lambda name, index: attention(config, name))
+
+
+def decoder(config: Config, make_attention: Callable[[str, int], Mixer]) -> Spec:
+    """Everything but attention, for the families that took it over."""
     for key, only in (("scoring_func", "sigmoid"), ("topk_method", "noaux_tc")):
         if (stated := config.text(key, only)) != only:
             config.object_to(f"{key} must be {only}, not {stated!r}")
 
     def make_layer(name: str, index: int) -> Layer:
-        is_dense = index < config.size("first_k_dense_replace", 3, least=0)
-        mlp = llama.feed_forward(config, [f"{name}.mlp"]) if is_dense else _mixture(config, f"{name}.mlp")
-        return llama.layer(config, name, _attention(config, f"{name}.self_attn"), mlp)
+        mixer, block = make_attention(f"{name}.self_attn", index), f"{name}.mlp"
+        if not experts.is_sparse(config, index):
+            return llama.layer(config, name, mixer, llama.feed_forward(config, [block]))
+        routed = llama.feed_forward(config, experts.names(config, block), inner=config.size("moe_intermediate_size"))
+        shared = experts.shared_experts(config, f"{block}.shared_experts")
+        return llama.layer(config, name, mixer, experts.sigmoid_mixture(config, f"{block}.gate", routed, shared))
 
     spec = llama.decoder(config, make_layer)
     if not config.size("num_nextn_predict_layers", 0, least=0):
@@ -32,14 +42,14 @@ def deepseek_v3(config: Config) -> Spec:
     predictor = Predictor(
         embedding_norm=llama.norm(config, f"{name}.enorm.weight"),
         hidden_norm=llama.norm(config, f"{name}.hnorm.weight"),
-        projection=MatrixSpec([[Linear(f"{name}.eh_proj", (spec.width, 2 * spec.width))]]),
+        projection=llama.matrix(f"{name}.eh_proj", spec.width, 2 * spec.width),
         layer=make_layer(name, len(spec.layers)),
         final_norm=llama.norm(config, f"{name}.shared_head.norm.weight"),
     )
-    return dataclasses.replace(spec, predictor=predictor)
+    return replace(spec, predictor=predictor)
 
 
-def _attention(config: Config, name: str) -> LatentAttention:
+def attention(config: Config, name: str) -> LatentAttention:
     hidden, heads = config.size("hidden_size"), config.size("num_attention_heads", most=1 << 12)
     rank, rotary, bias = (
         config.size("kv_lora_rank"),
@@ -51,7 +61,7 @@ def _attention(config: Config, name: str) -> LatentAttention:
     scale = (plain + rotary) ** -0.5 * yarn_gain(rope.number("factor", 1), rope.number("mscale_all_dim", 0)) ** 2
 
     def matrix(part: str, outputs: int, inputs: int, bias: bool = False) -> MatrixSpec:
-        return MatrixSpec([[Linear(f"{name}.{part}", (outputs, inputs), bias)]])
+        return llama.matrix(f"{name}.{part}", outputs, inputs, bias)
 
     compression, query = None, matrix("q_proj", heads * (plain + rotary), hidden)
     if query_rank := config.size("q_lora_rank", 0, least=0):
@@ -74,28 +84,4 @@ def _attention(config: Config, name: str) -> LatentAttention:
             [[Part(expansion, slice(s + plain, s + plain + value))] for s in starts], role="exact"
         ),
         output=matrix("o_proj", hidden, heads * value, bias),
-    )
-
-
-def _mixture(config: Config, name: str) -> Mixture:
-    names, inner = llama.expert_names(config, name), config.size("moe_intermediate_size")
-    mixture = llama.mixture(
-        config,
-        f"{name}.gate",
-        llama.feed_forward(config, names, inner=inner),
-        normalize=config.switch("norm_topk_prob", True),
-        scale=config.number("routed_scaling_factor", 2.5),
-    )
-    groups = config.size("n_group", 8)
-    kept, shared = config.size("topk_group", 4, most=groups), config.size("n_shared_experts", 1, least=0)
-    if len(names) % groups or kept * len(names) // groups < mixture.routing.chosen:
-        raise UserError(
-            f"{config.where}: {len(names)} experts must make n_group ({groups}) equal groups, "
-            f"of which topk_group ({kept}) hold num_experts_per_tok ({mixture.routing.chosen}) or more"
-        )
-    return dataclasses.replace(
-        mixture,
-        routing=dataclasses.replace(mixture.routing, sigmoid=True, groups=groups, kept_groups=kept),
-        choice_bias=VectorSpec(f"{name}.gate.e_score_correction_bias", (len(names),)),
-        shared=llama.feed_forward(config, [f"{name}.shared_experts"], inner=inner * shared) if shared else None,
     )

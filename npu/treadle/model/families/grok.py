@@ -7,7 +7,7 @@ scores, applied once.
 import dataclasses
 
 from treadle.config.json_file import Config
-from treadle.model.families import llama
+from treadle.model.families import experts, llama
 from treadle.model.parameters import NormSpec
 from treadle.model.spec import Layer, Spec
 
@@ -20,13 +20,13 @@ def grok_1(config: Config) -> Spec:
         def norm(part: str) -> NormSpec:
             return llama.norm(config, f"{name}.{part}_norm.scale")
 
-        names = llama.expert_names(config, f"{name}.moe_block")
-        experts = llama.feed_forward(config, names, parts=("linear", "linear_v", "linear_1"), gate="gelu")
+        names = experts.names(config, f"{name}.moe_block")
+        routed = llama.feed_forward(config, names, parts=("linear", "linear_v", "linear_1"), gate="gelu")
         return Layer(
             mixer_norm=norm("pre_attn"),
             mixer=llama.attention(config, f"{name}.attn", score_scale=scale, soft_cap=cap),
             feed_forward_norm=norm("pre_moe"),
-            feed_forward=llama.mixture(config, f"{name}.moe_block.gate", experts, normalize=False),
+            feed_forward=experts.mixture(config, f"{name}.moe_block.gate", routed, normalize=False),
             output_norms=(norm("post_attn"), norm("post_moe")),
         )
 

@@ -2,19 +2,17 @@
 
 from collections.abc import Callable, Sequence
 
-from treadle.backends.operands import Gate, Heads, Routing
+from treadle.backends.operands import Activation, Gate, Heads
 from treadle.config.json_file import Config
+from treadle.model.families import keys
 from treadle.model.layers.attention import Attention
 from treadle.model.layers.dense import Dense
 from treadle.model.layers.kind import FeedForward, Mixer
-from treadle.model.layers.mixture import Mixture
 from treadle.model.parameters import Linear, MatrixSpec, NormSpec
 from treadle.model.rope import Rope, reach, read_rope
 from treadle.model.spec import Layer, Spec
 from treadle_common.errors import UserError
 
-SLIDING, FULL = "sliding_attention", "full_attention"
-MOST_EXPERTS = 4096
 _MOST_LAYERS = 1024
 
 
@@ -27,7 +25,12 @@ def llama(config: Config) -> Spec:
 
 
 def decoder(
-    config: Config, make_layer: Callable[[str, int], Layer], *, logit_scale: float = 1.0, offset: float = 0.0
+    config: Config,
+    make_layer: Callable[[str, int], Layer],
+    *,
+    logit_scale: float = 1.0,
+    offset: float = 0.0,
+    table: str = "model.embed_tokens",
 ) -> Spec:
     """`offset` is that of a family whose norms store their weights less one, here and below."""
     if (activation := config.text("hidden_act", "silu")) not in ("silu", "swish"):
@@ -36,10 +39,10 @@ def decoder(
         config.object_to("is_causal is false, and Treadle's attention looks only backwards")
     layers = [make_layer(f"model.layers.{i}", i) for i in range(config.size("num_hidden_layers", most=_MOST_LAYERS))]
     mixers = (each.mixer for each in layers)
-    for index, (stated, mixer) in enumerate(zip(config.items("layer_types", str), mixers, strict=False)):
-        if isinstance(mixer, Attention) and stated != (actual := SLIDING if mixer.heads.window else FULL):
+    for index, (stated, mixer) in enumerate(zip(keys.layer_types(config), mixers, strict=False)):
+        if isinstance(mixer, Attention) and stated != (actual := keys.SLIDING if mixer.heads.window else keys.FULL):
             config.object_to(f"layer_types has {stated} for layer {index}, and the other keys {actual}")
-    embedding = Linear("model.embed_tokens", (config.size("vocab_size"), config.size("hidden_size")))
+    embedding = Linear(table, (config.size("vocab_size"), config.size("hidden_size")))
     head = embedding if config.switch("tie_word_embeddings", False) else Linear("lm_head", embedding.shape)
     return Spec(
         context=reach(config),
@@ -68,14 +71,6 @@ def head_norms(config: Config, name: str, offset: float = 0.0) -> tuple[NormSpec
     return query, key
 
 
-def layer_type(config: Config, index: int, known: Sequence[str], default: str) -> str:
-    if not (types := config.items("layer_types", str)):
-        return default
-    if len(types) != config.size("num_hidden_layers") or types[index] not in known:
-        raise UserError(f"{config.where}: layer_types must name {' or '.join(known)} for each layer")
-    return str(types[index])
-
-
 def head_dim(config: Config) -> int:
     return config.size("head_dim", config.size("hidden_size") // config.size("num_attention_heads"), most=1 << 16)
 
@@ -85,6 +80,7 @@ def attention(
     name: str,
     *,
     qkv_bias: bool = False,
+    output: str = "o_proj",
     score_scale: float | None = None,
     output_scale: float = 1.0,
     window: int = 0,
@@ -102,7 +98,7 @@ def attention(
         rope=rope or read_rope(config, dim),
         head_norms=norms,
         qkv=MatrixSpec([[Linear(f"{name}.{part}", (n * dim, hidden), bias or qkv_bias) for part, n in counts.items()]]),
-        output=MatrixSpec([[Linear(f"{name}.o_proj", (hidden, queries * dim), bias)]], scale=output_scale),
+        output=MatrixSpec([[Linear(f"{name}.{output}", (hidden, queries * dim), bias)]], scale=output_scale),
     )
 
 
@@ -111,28 +107,28 @@ def feed_forward(
     names: Sequence[str],
     *,
     inner: int = 0,
-    parts: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
-    gate: Gate = "silu",
+    parts: Sequence[str] = ("gate_proj", "up_proj", "down_proj"),
+    gate: Gate | Activation = "silu",
     bias: bool = False,
+    scale: float = 1.0,
 ) -> Dense:
-    """One feed-forward network, or one for each expert in `names`."""
+    """One feed-forward network, or one for each expert in `names`. The last of `parts` leads down."""
     hidden, inner = config.size("hidden_size"), inner or config.size("intermediate_size")
-    gated = [[Linear(f"{name}.{part}", (inner, hidden), bias) for part in parts[:2]] for name in names]
-    down = [[Linear(f"{name}.{parts[2]}", (hidden, inner), bias)] for name in names]
-    return Dense(gated=MatrixSpec(gated, gate), down=MatrixSpec(down))
+    up = [[Linear(f"{name}.{part}", (inner, hidden), bias) for part in parts[:-1]] for name in names]
+    down = MatrixSpec([[Linear(f"{name}.{parts[-1]}", (hidden, inner), bias)] for name in names], scale=scale)
+    if isinstance(gate, Activation):
+        return Dense(up=MatrixSpec(up), activation=gate, down=down)
+    return Dense(up=MatrixSpec(up, gate), down=down)
 
 
-def expert_names(config: Config, name: str) -> list[str]:
-    """Families and versions of transformers each have their own key for how many there are."""
-    key = next((key for key in ("n_routed_experts", "num_experts") if key in config), "num_local_experts")
-    return [f"{name}.experts.{index}" for index in range(config.size(key, most=MOST_EXPERTS))]
+def fused_feed_forward(config: Config, up: str, down: str, inner: int, scale: float = 1.0) -> Dense:
+    """With the gate and the up projection in one tensor."""
+    hidden = config.size("hidden_size")
+    halves = Linear(up, (2 * inner, hidden)).split(inner, inner)
+    return Dense(up=MatrixSpec([halves], "silu"), down=matrix(down, hidden, inner, scale=scale))
 
 
-def mixture(config: Config, router: str, experts: Dense, *, normalize: bool, scale: float = 1.0) -> Mixture:
-    count = len(experts.down.stack)
-    return Mixture(
-        routing=Routing(chosen=config.size("num_experts_per_tok", most=count), normalize=normalize, scale=scale),
-        # A router is small, and rounding it would change which experts run.
-        router=MatrixSpec([[Linear(router, (count, config.size("hidden_size")))]], role="exact"),
-        experts=experts,
-    )
+def matrix(
+    name: str, outputs: int, inputs: int, bias: bool = False, *, scale: float = 1.0, exact: bool = False
+) -> MatrixSpec:
+    return MatrixSpec([[Linear(name, (outputs, inputs), bias)]], scale=scale, role="exact" if exact else "layers")

@@ -1,14 +1,17 @@
 """Grouped-query attention, over the whole context or a window."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from treadle.backends.operands import Angles, Batch, CacheSpec, Heads, Rows
-from treadle.model.layers.kind import Builder, Mix, Mixer, Shard
-from treadle.model.parameters import MatrixSpec, NormSpec, times
+import torch
+
+from treadle.backends.operands import CacheSpec, Heads, Norm, Rotary, Rows
+from treadle.model.layers.kind import Builder, Forward, Mixer, Shard, Transform
+from treadle.model.parameters import MatrixSpec, NormSpec, VectorSpec, times
 from treadle.model.rope import Rope
+from treadle_common.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,40 +19,120 @@ class Attention(Mixer):
     heads: Heads
     rope: Rope
     qkv: MatrixSpec
-    """The queries are one projection, or one for each head."""
     head_norms: tuple[NormSpec, NormSpec] | None = None
     """For each query head, and each key head."""
+    joint_norms: tuple[NormSpec, NormSpec] | None = None
+    """For all the queries together, and all the keys."""
+    value_norm_eps: float | None = None
+    """Of a norm with no weight on each value head."""
+    query_growth: tuple[float, int] | None = None
+    """With `(beta, span)`, a query is multiplied by `1 + beta * log(1 + position // span)`."""
+    sinks: VectorSpec | None = None
+    """For each head, the score of a key whose value is zero."""
     gates: MatrixSpec | None = None
-    """A projection for each head, whose sigmoid multiplies that head's output."""
+    """A projection to each head or to each of their values, whose sigmoid multiplies the output."""
 
     def state(self) -> Sequence[CacheSpec]:
         return [self.heads]
 
     def shard(self, shard: Shard) -> Self:
-        total, dim, (*queries, keys, values) = self.heads.queries, self.heads.dim, self.qkv.stack[0]
-        own, count, sharers = shard.heads(total), total // shard.plan.attn_tp_size, total // self.heads.kv
-        # A key-value head goes to every rank that has one of its queries, once for each run of equal length.
-        kv = [query // sharers for query in range(own.start, own.stop, math.gcd(count, sharers))]
-        parts = queries[own] if len(queries) > 1 else [queries[0].part(times(own, dim))]
-        parts += [whole.part(slice(head * dim, (head + 1) * dim)) for whole in (keys, values) for head in kv]
+        if self.joint_norms:
+            raise UserError("this model norms the queries of all its heads together, so attn_tp_size must be 1")
+        total, dim, (own, kv, heads) = self.heads.queries, self.heads.dim, _own_heads(self.heads, shard)
+        singles = [slice(first + head, first + head + 1) for first in (total, total + self.heads.kv) for head in kv]
         return replace(
             self,
-            heads=replace(self.heads, queries=count, kv=len(kv)),
-            qkv=replace(self.qkv, stack=[parts]),
-            gates=self.gates and replace(self.gates, stack=[self.gates.stack[0][own]]),
+            heads=heads,
+            qkv=self.qkv.take(*(times(span, dim) for span in (own, *singles))),
+            sinks=self.sinks and replace(self.sinks, spans=[own]),
+            gates=self.gates and self.gates.take(times(own, self.gates.outputs // total)),
             output=shard.output(self.output, total),
         )
 
-    def build(self, builder: Builder) -> Mix:
+    def build(self, builder: Builder) -> Transform:
         backend, load, rope = builder.backend, builder.load, builder.rope(self.rope)
-        qkv, gates, cache = load.matrix(self.qkv), self.gates and load.matrix(self.gates), backend.cache(self.heads)
+        project, gates = self._projection(builder), self.gates and load.matrix(self.gates)
+        cache = builder.caches[self.heads] = backend.cache(self.heads)
         norms = self.head_norms and (load.norm(self.head_norms[0]), load.norm(self.head_norms[1]))
-        if gates:
-            backend.require("gate")
+        minus_sinks = backend.vector(-load.vector(self.sinks)) if self.sinks else None
+        growth, gates_heads = None, gates and gates.layout.width == self.heads.queries
+        if self.query_growth:
+            beta, span = self.query_growth
+            spans = torch.arange(backend.limits.context, device="cpu")[:, None] // span
+            growth = backend.vector(1 + beta * spans.float().log1p())
+        backend.require(
+            multiply=self.query_growth, gate_heads=self.sinks or gates_heads, gate=gates and not gates_heads
+        )
 
-        def mix(batch: Batch, x: Rows, angles: Sequence[Angles[Rows]]) -> Rows:
-            queries = backend.write_cache(batch, backend.linear(x, qkv), angles[rope], cache, norms)
-            attended, _ = backend.attend(batch, queries, cache)
-            return backend.gate(attended, backend.linear(x, gates), "sigmoid") if gates else attended
+        def mix(forward: Forward, x: Rows) -> Rows:
+            queries = backend.write_cache(forward.batch, project(x), forward.angles[rope], cache, norms)
+            if growth is not None:
+                queries = backend.multiply(queries, backend.embed_positions(forward.batch, growth))
+            attended, lse = backend.attend(forward.batch, queries, cache, self.heads.needs_lse)
+            if lse is not None:
+                attended = backend.gate_heads(attended, lse, minus_sinks)
+            if not gates:
+                return attended
+            logits = backend.linear(x, gates)
+            return backend.gate_heads(attended, logits) if gates_heads else backend.gate(attended, logits, "sigmoid")
 
         return mix
+
+    def _projection(self, builder: Builder) -> Callable[[Rows], Rows]:
+        """To queries, keys and values, with the norms that `write_cache` does not apply."""
+        backend, heads, qkv = builder.backend, self.heads, builder.load.matrix(self.qkv)
+        starts = 0, heads.queries * heads.dim, (heads.queries + heads.kv) * heads.dim
+        norms = {start: builder.load.norm(each, 1) for start, each in zip(starts, self.joint_norms or (), strict=False)}
+        if self.value_norm_eps is not None:
+            norms[starts[2]] = Norm(backend.vector(torch.ones(heads.kv, heads.dim, device="cpu")), self.value_norm_eps)
+        backend.require(norm_groups=norms)
+
+        def project(x: Rows) -> Rows:
+            x = backend.linear(x, qkv)
+            for start, norm in norms.items():
+                x = backend.norm_groups(x, norm, start)
+            return x
+
+        return project
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharedAttention(Mixer):
+    """Has only queries, and reads the cache of the last `Attention` with the same heads."""
+
+    heads: Heads
+    rope: Rope
+    query: MatrixSpec
+    head_norm: NormSpec
+
+    def state(self) -> Sequence[CacheSpec]:
+        return []
+
+    def shard(self, shard: Shard) -> Self:
+        own, _, heads = _own_heads(self.heads, shard)
+        output = shard.output(self.output, self.heads.queries)
+        return replace(self, heads=heads, query=self.query.take(times(own, heads.dim)), output=output)
+
+    def build(self, builder: Builder) -> Transform:
+        backend, rope, cache = builder.backend, builder.rope(self.rope), builder.caches[self.heads]
+        if backend.cache_dtype == torch.int8:  # Only `write_cache` rotates queries as such a cache's keys are.
+            raise UserError("--kv-cache-dtype int8 is not implemented for layers that share a cache; leave it out")
+        backend.require("norm_groups", "rotate")
+        query, one = builder.load.matrix(self.query), builder.load.norm(self.head_norm)
+        norm = Norm(backend.vector(one.weight.expand(self.heads.queries, -1)), one.eps)
+
+        def mix(forward: Forward, x: Rows) -> Rows:
+            queries = backend.norm_groups(backend.linear(x, query), norm)
+            queries = backend.rotate(queries, forward.angles[rope], Rotary(self.heads.dim))
+            return backend.attend(forward.batch, queries, cache)[0]
+
+        return mix
+
+
+def _own_heads(heads: Heads, shard: Shard) -> tuple[slice, list[int], Heads]:
+    """A rank's query heads, its key-value heads, and what they make together."""
+    own, sharers = shard.heads(heads.queries), heads.queries // heads.kv
+    count = own.stop - own.start
+    # A key-value head goes to every rank that has one of its queries, once for each run of equal length.
+    kv = [query // sharers for query in range(own.start, own.stop, math.gcd(count, sharers))]
+    return own, kv, replace(heads, queries=count, kv=len(kv))

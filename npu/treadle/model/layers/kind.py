@@ -8,8 +8,7 @@ from typing import Self
 
 import torch
 
-from treadle.backends.interface import Branch
-from treadle.backends.operands import Angles, Batch, CacheSpec, Rows
+from treadle.backends.operands import Angles, Batch, Cache, CacheSpec, Heads, Rows
 from treadle.config.plan import Plan
 from treadle.distributed.group import Group
 from treadle.distributed.plan import share
@@ -19,8 +18,23 @@ from treadle.model.parameters import MatrixSpec, Parameter, times
 from treadle.model.rope import Rope
 from treadle_common.errors import UserError
 
-Mix = Callable[[Batch, Rows, Sequence[Angles[Rows]]], Rows]
-"""From normed rows, and the angles of each RoPE, to the heads' outputs."""
+
+@dataclass
+class Forward:
+    """What the layers of one forward pass share."""
+
+    batch: Batch
+    angles: Sequence[Angles[Rows]]
+    """Of each RoPE."""
+    carried: dict[str, Rows] = dataclasses.field(default_factory=dict)
+    """Activations for later layers, which lose rows along with the hidden state."""
+    selected: Rows | None = None
+    """The tokens that the last indexer chose."""
+
+
+Transform = Callable[[Forward, Rows], Rows]
+Update = Callable[[Forward, Rows, Rows | None], Rows]
+"""From rows and a residual, the residual plus an update."""
 
 
 @dataclass(frozen=True)
@@ -49,18 +63,20 @@ class Builder:
         """`groups` has this rank's group of each size above 1. Rows between layers have `width` and `dtype`."""
         self.load, self.backend, self.width, self.plan, self.groups = load, load.backend, width, plan, groups
         self.ropes: dict[Rope, int] = {}
+        self.caches: dict[Heads, Cache[Heads]] = {}
+        """The latest of each kind, which a later layer may read in place of its own."""
         self._dtype = dtype
 
     def rope(self, rope: Rope) -> int:
         """Its place among a step's angles, which layers with equal RoPEs share."""
-        return self.ropes.setdefault(rope, len(self.ropes))
+        return self.ropes.setdefault(rope.within(self.backend.limits.context), len(self.ropes))
 
     def parallel(self, size: int) -> TensorParallel:
         return TensorParallel(self.groups.get(size), self.plan, self.backend, self.width, self._dtype)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Declared(abc.ABC):
+class Declared:
     """A part of a model. Loading, conversion, memory planning and ranks all work from these declarations."""
 
     def weights(self) -> Iterator[Parameter]:
@@ -70,12 +86,13 @@ class Declared(abc.ABC):
             for each in value if isinstance(value, tuple | list) else [value]:
                 yield from each.weights() if isinstance(each, Declared) else [each] * isinstance(each, Parameter)
 
-    @abc.abstractmethod
-    def shard(self, shard: Shard) -> Self: ...
+    def shard(self, shard: Shard) -> Self:
+        """Unless a kind says otherwise, every rank holds all of it."""
+        return self
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mixer(Declared):
+class Mixer(Declared, abc.ABC):
     """Lets a token see those before it. It is sharded only if `attn_tp_size` is above 1."""
 
     output: MatrixSpec
@@ -85,16 +102,36 @@ class Mixer(Declared):
     def state(self) -> Sequence[CacheSpec]: ...
 
     @abc.abstractmethod
-    def build(self, builder: Builder) -> Mix: ...
+    def shard(self, shard: Shard) -> Self: ...
+
+    @abc.abstractmethod
+    def build(self, builder: Builder) -> Transform:
+        """From normed rows to the heads' outputs."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class FeedForward(Declared):
+class FeedForward(Declared, abc.ABC):
     """Works on each token alone."""
 
     @abc.abstractmethod
-    def build(self, builder: Builder) -> Branch[Rows]: ...
+    def build(self, builder: Builder) -> Update: ...
 
     def expert_weights(self) -> Sequence[tuple[MatrixSpec, float]]:
         """The matrices that are experts', each with the share of it that one token reads."""
         return ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class NoFeedForward(FeedForward):
+    """For a layer that is only a mixer."""
+
+    def build(self, builder: Builder) -> Update:
+        return lambda forward, x, residual: x if residual is None else residual
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage(Declared, abc.ABC):
+    """Changes each token's hidden state before the first layer, or at the end of one."""
+
+    @abc.abstractmethod
+    def build(self, builder: Builder) -> Transform: ...

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from treadle.backends.operands import Angles, Batch, CacheSpec, LatentHeads, Rows
-from treadle.model.layers.kind import Builder, Mix, Mixer, Shard
+from treadle.backends.operands import CacheSpec, LatentHeads, Rows
+from treadle.model.layers.kind import Builder, Forward, Mixer, Shard, Transform
 from treadle.model.parameters import MatrixSpec, NormSpec, times
 from treadle.model.rope import Rope
 
@@ -36,20 +36,20 @@ class LatentAttention(Mixer):
             output=shard.output(self.output, total),
         )
 
-    def build(self, builder: Builder) -> Mix:
+    def build(self, builder: Builder) -> Transform:
         backend, load, rope, pair = builder.backend, builder.load, builder.rope(self.rope), self.query_compression
         compression = pair and (load.matrix(pair[0]), load.norm(pair[1]))
         query, latent, norm = load.matrix(self.query), load.matrix(self.latent), load.norm(self.latent_norm)
         to_latent, to_value = load.matrix(self.query_to_latent), load.matrix(self.latent_to_value)
         cache = backend.cache(self.heads)
 
-        def mix(batch: Batch, x: Rows, angles: Sequence[Angles[Rows]]) -> Rows:
-            latents = backend.linear(x, latent)
+        def mix(forward: Forward, x: Rows) -> Rows:
+            batch, angles, latents = forward.batch, forward.angles[rope], backend.linear(x, latent)
             if compression:
                 x = backend.rms_norm(backend.linear(x, compression[0]), compression[1])
             queries = backend.linear(x, query)
             absorbed = backend.linear_heads(queries, to_latent)
-            queries = backend.write_latent_cache(batch, queries, absorbed, latents, angles[rope], cache, norm)
+            queries = backend.write_latent_cache(batch, queries, absorbed, latents, angles, cache, norm)
             return backend.linear_heads(backend.attend(batch, queries, cache)[0], to_value)
 
         return mix

@@ -16,7 +16,7 @@ from torch import Tensor
 from treadle.backends.cpu.library import Kernels
 from treadle.backends.cpu.memory import reserve
 from treadle.backends.interface import Setup
-from treadle.backends.operands import CacheSpec, Choices, Layout, Matrix, Projection
+from treadle.backends.operands import Activation, Choices, Layout, Matrix, OwnCacheSpec, Projection
 from treadle.backends.reference import ReferenceBackend
 from treadle.backends.step import Limits
 from treadle.model.decoder import Decoder
@@ -91,12 +91,12 @@ class _FittingBackend(ReferenceBackend):
     def __init__(self, limits: Limits, kernels: Kernels, keep: _Keep) -> None:
         super().__init__(Setup(limits))
         self._kernels, self._keep = kernels, keep
-        self._caches: dict[CacheSpec, tuple[Tensor, ...]] = {}
+        self._caches: dict[OwnCacheSpec, tuple[Tensor, ...]] = {}
 
     def matrix(self, layout: Layout, stack: Iterable[Sequence[Projection]]) -> Matrix:
         return super().matrix(layout, stack) if layout.exact else _Unread(layout, {}, iter(stack))
 
-    def _blocks(self, spec: CacheSpec, count: int) -> tuple[Tensor, ...]:
+    def _blocks(self, spec: OwnCacheSpec, count: int) -> tuple[Tensor, ...]:
         # There is no later step, so a layer may overwrite the last one's.
         if spec not in self._caches:
             self._caches[spec] = super()._blocks(spec, count)
@@ -111,7 +111,13 @@ class _FittingBackend(ReferenceBackend):
         return y if residual is None else y.add_(residual)
 
     def experts(
-        self, x: Tensor, choices: Choices[Tensor], gated: Matrix, down: Matrix, residual: Tensor | None = None
+        self,
+        x: Tensor,
+        choices: Choices[Tensor],
+        up: Matrix,
+        down: Matrix,
+        residual: Tensor | None = None,
+        activation: Activation | None = None,
     ) -> Tensor:
         total = torch.zeros_like(x) if residual is None else residual.clone()
         others = x[torch.randperm(len(x), generator=torch.Generator().manual_seed(0), device="cpu")]
@@ -119,8 +125,9 @@ class _FittingBackend(ReferenceBackend):
             tokens, places = torch.where(choices.experts == expert)
             # An expert that few chose borrows tokens, or it would be fitted to those few and wrong for any other.
             inputs = torch.cat([x[tokens], others[: max(_LEAST_EXPERT_TOKENS - len(tokens), 0)]])
-            answers = self._fit_and_multiply(self._fit_and_multiply(inputs, gated, expert), down, expert)
-            total[tokens] += answers[: len(tokens)] * choices.weights[tokens, places, None]
+            inner = self._fit_and_multiply(inputs, up, expert)
+            answers = self._fit_and_multiply(self.activate(inner, activation) if activation else inner, down, expert)
+            total.index_add_(0, tokens, answers[: len(tokens)] * choices.weights[tokens, places, None])
         return total
 
     def _fit_and_multiply(self, x: Tensor, matrix: Matrix, index: int) -> Tensor:
