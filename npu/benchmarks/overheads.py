@@ -50,10 +50,11 @@ def main(argv: list[str]) -> None:
 def _outside_kernels(options: Options) -> None:
     replay, in_kernels = Kernels.replay, [0.0]
 
-    def timed(kernels: Kernels, program: Program) -> None:
+    def timed(kernels: Kernels, program: Program) -> int:
         start = time.perf_counter()
-        replay(kernels, program)
+        barriers = replay(kernels, program)
         in_kernels[0] += time.perf_counter() - start
+        return barriers
 
     Kernels.replay = timed  # type: ignore[method-assign, assignment]
     ours = Workloads(LLM(options.model)._runtime)

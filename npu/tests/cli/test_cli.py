@@ -131,6 +131,14 @@ def test_bench_takes_the_peers_best_setting(folder, tmp_path, capsys):
     assert (calls.count("-t 1 -p 9 -n 0 "), calls.count("-t 1 -p 0 -n 128 ")) == (2, 2)
 
 
+def test_bench_says_what_openvino_needs(folder, tmp_path, monkeypatch):
+    with pytest.raises(UserError, match="--openvino needs a GGUF file"):
+        bench.run([f"--model={folder}", "--openvino"])
+    monkeypatch.setitem(sys.modules, "openvino_genai", None)
+    with pytest.raises(UserError, match="pip install openvino-genai"):
+        bench.run([f"--model={folder}", "--openvino", f"--peer-model={tmp_path}/a.gguf"])
+
+
 def test_bench_refuses_a_batch_that_the_cache_cannot_hold_at_once(folder, capsys):
     flags = [f"--model={folder}", "--only=decode", "--rounds=1", "--batch-size=8", "--context=40", "--new-tokens=8"]
     with pytest.raises(UserError, match=r"--kv-cache-bytes to \d+") as refusal:

@@ -5,6 +5,7 @@ runtime_folder(
     deps = [
         "//npu/treadle/backends",
         "//npu/treadle/config",
+        "//npu/treadle/model",
         "//npu/treadle/runtime",
     ],
 )

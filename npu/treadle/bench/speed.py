@@ -1,4 +1,4 @@
-"""The workloads of `treadle bench`, timed as a caller sees them, and the memory bandwidth that bounds them."""
+"""The workloads of `treadle bench`, timed as a caller sees them, and the processor's rates that bound them."""
 
 import functools
 import random
@@ -7,12 +7,14 @@ import time
 import timeit
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from treadle.backends.cpu.memory import reserve
+from treadle.backends.operands import Heads, LatentHeads
 from treadle.config.sampling import Sampling
+from treadle.model.parameters import MatrixSpec
 from treadle.runtime.memory import sequence_bytes
 from treadle.runtime.runtime import Runtime
 
@@ -44,6 +46,19 @@ class Workloads:
         placement = self.runtime.placement
         return placement.active_bytes + batch_size * sequence_bytes(placement.block_bytes, context + tokens // 2, 0)
 
+    def prefill_products(self, tokens: int) -> float:
+        """A token's multiply-adds in a prompt of that length: in every layer's matrices, and in attention."""
+        layers, total = self.runtime.source.spec.layers, 0.0
+        for layer in layers:
+            total += sum(each.size for each in layer.weights() if isinstance(each, MatrixSpec))
+            total -= sum(matrix.size * (1 - read) for matrix, read in layer.feed_forward.expert_weights())
+        for heads in (each for layer in layers for each in (layer.mixer.state() if layer.mixer else ())):
+            if isinstance(heads, Heads | LatentHeads):
+                width = 2 * heads.dim if isinstance(heads, Heads) else 2 * heads.rank + heads.rotary_dim
+                seen = min(heads.window or tokens, tokens)
+                total += heads.queries * width * (seen - seen * (seen - 1) / (2 * tokens))
+        return total
+
     def _prompt(self, tokens: int, seed: int | None = None) -> list[int]:
         """Without a seed it is a fresh one, which the engine cannot find in its cache."""
         return random.Random(seed).choices(range(self.runtime.prompts.vocabulary), k=tokens)
@@ -59,18 +74,23 @@ def in_turns(rounds: int, *runs: Callable[[], Sequence[float]], on_round: Callab
     return [max(map(statistics.median, zip(*own, strict=True))) for own in results]
 
 
-class Bandwidth:
-    """How fast the threads read a buffer larger than any cache. On a shared machine that changes by the second."""
+class PeakRate:
+    """The most that the threads can do in a second. On a shared machine that changes by the second."""
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, of: Literal["bytes", "products"]) -> None:
+        """Bytes are read from a buffer larger than any cache, and products are of int8."""
         # Imported late, so that a GPU can be measured from a checkout whose CPU kernels were never built.
         from treadle.backends.cpu import _bindings as ops
         from treadle.backends.cpu.library import Kernels
 
-        self._data = reserve((2048, 65536), torch.int32, huge_pages=True)
-        self._data.numpy().fill(1)
-        call = ops.read_memory(self._data, torch.empty(len(self._data), dtype=torch.int32))
-        self._read = functools.partial(Kernels(threads).run, call)
+        if of == "bytes":
+            data = reserve((2048, 65536), torch.int32, huge_pages=True)
+            data.numpy().fill(1)
+            call, self._amount = ops.read_memory(data, torch.empty(len(data), dtype=torch.int32)), data.nbytes
+        else:
+            products, tasks = 3 << 24, 32 * threads
+            call, self._amount = ops.multiply_bytes(products, torch.ones(tasks, dtype=torch.int32)), products * tasks
+        self._pass = functools.partial(Kernels(threads).run, call)
         self._rounds: list[tuple[float, float]] = []
 
     def around(self, run: Callable[[], float]) -> float:
@@ -79,11 +99,11 @@ class Bandwidth:
         self._rounds.append((speed, max(before, after)))
         return speed
 
-    def bytes_a_second(self) -> float:
-        return statistics.median(bandwidth for _, bandwidth in self._rounds)
+    def median(self) -> float:
+        return statistics.median(rate for _, rate in self._rounds)
 
-    def share(self, bytes_a_token: float) -> float:
-        return statistics.median(speed * bytes_a_token / bandwidth for speed, bandwidth in self._rounds)
+    def share(self, amount_a_token: float) -> float:
+        return statistics.median(speed * amount_a_token / rate for speed, rate in self._rounds)
 
     def _best_pass(self) -> float:
-        return self._data.nbytes / min(timeit.repeat(self._read, repeat=8, number=1))
+        return self._amount / min(timeit.repeat(self._pass, repeat=8, number=1))
