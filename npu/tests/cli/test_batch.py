@@ -54,10 +54,21 @@ def test_a_row_has_its_own_id_conversation_and_sampling(folder, tmp_path, capsys
     assert results(capsys) == [label | dataclasses.asdict(each) for label, each in zip(labels, outputs, strict=True)]
 
 
+def test_other_columns_are_named_once_and_their_rows_run(folder, tmp_path, capsys, caplog):
+    rows = [{"prompt": "a", "answer": 1}, {"prompt": "b", "answer": 2, "temprature": 1, "messages": HELLO}] * 2
+    run(folder, tmp_path / "rows", rows, "--json")
+    expected = LLM(folder, threads=1).generate(["a", "b"] * 2, Sampling(max_new_tokens=5))
+    assert results(capsys) == [dataclasses.asdict(each) for each in expected]
+    assert [message.partition(", line ")[2] for message in caplog.messages if "not used" in message] == [
+        "1: the unknown key 'answer' is not used",
+        "2: the unknown key 'temprature' is not used; did you mean 'temperature'?",
+        "2: the key 'messages' is not used in a row that has a 'prompt'",
+    ]
+
+
 BAD = {
-    "unknown key 'temprature'; did you mean 'temperature'?": {"prompt": "a", "temprature": 1},
     "the prompt has 600 tokens": {"prompt": "a" * 600},
-    'either "prompt" or "messages"': {"prompt": "a", "messages": HELLO},
+    'either "prompt" or "messages"': {"question": "a"},
     "a conversation is a list": {"messages": "hello"},
     "role must be one of": {"messages": [{"role": "human", "content": "a"}]},
     "top_p must be at most 1": {"prompt": "a", "top_p": 2},
@@ -75,7 +86,7 @@ BAD = {
 def test_a_bad_row_gets_an_error_in_its_place_and_the_others_run(folder, tmp_path, capsys):
     good = {"prompt": "fine"}
     rows = [each for number, row in enumerate(BAD.values()) for each in (row | {"id": number}, good)]
-    with pytest.raises(UserError, match=r"line 1: unknown key .* \(12 of 23 prompts failed\)"):
+    with pytest.raises(UserError, match=r"line 1: the prompt has .* \(11 of 21 prompts failed\)"):
         run(folder, tmp_path / "rows", [*rows, "{not json"], "--json")
     *lines, last = results(capsys)
     (expected,) = LLM(folder, threads=1).generate("fine", Sampling(max_new_tokens=5))
@@ -86,7 +97,7 @@ def test_a_bad_row_gets_an_error_in_its_place_and_the_others_run(folder, tmp_pat
             True,
             True,
         )
-    assert "line 23: it is not JSON" in last["error"]
+    assert "line 21: it is not JSON" in last["error"]
 
 
 def test_without_json_a_bad_row_is_an_empty_line(folder, tmp_path, capsys):

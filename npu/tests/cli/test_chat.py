@@ -42,12 +42,15 @@ def test_commands_are_obeyed_and_never_sent(folder, talk, caplog):
     llm = LLM(folder, threads=1)
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "/help\n  two"}]
     (expected,) = llm.generate([llm.chat_prompt(messages)], SHORT)
-    out = talk('/HELP\r\n/halp\n/system Be brief.\n/set max-new-tokens 9\n"""/help\r\n  two\n"""\n/bye\nhello\n')
+    out = talk('/HELP\r\n/system Be brief.\n/set max-new-tokens 9\n"""/help\r\n  two\n"""\n/bye\nhello\n')
     assert (out.startswith("/clear "), out.partition("earlier lines.\n")[2]) == (True, expected.text + "\n")
-    assert "/halp is not a command" in caplog.text
     assert "cut at 9 tokens by --max-new-tokens" in caplog.text
     with pytest.raises(UserError, match="line 2: --top_p must be"):
         talk("\n/set top_p 2\n")
+
+
+def test_each_piped_line_that_is_no_command_gets_its_answer(talk):
+    assert talk("/no_think Why?\n/clear the table\n/exit codes\n/tmp\n/Exit\nlate\n", "--regex=Yes") == "Yes\n" * 4
 
 
 def test_an_answer_may_fill_the_context_and_then_says_so(talk, caplog):
@@ -97,9 +100,11 @@ def test_at_a_terminal_lines_are_edited_and_kept_and_ctrl_c_loses_nothing(folder
         process.send_signal(signal.SIGINT)
         press("", "Ctrl-D")
         press("", "> ")
+        press("/halp\r", "/halp is not a command")
+        press("", "> ")
         shown = press("/show\r", "of 512 tokens")
         assert f"context: {len('<user>not yesterday$<assistant>Yes$<assistant>')} of" in shown
         press("", "> ")
         press("\x04", "")
         assert process.wait(240) == 0
-    assert history.read_text() == "yesterday\nnot yesterday\n/show\n"
+    assert history.read_text() == "yesterday\nnot yesterday\n/halp\n/show\n"

@@ -9,7 +9,7 @@ import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from treadle.cli.console import Keyboard, Printer
+from treadle.cli.console import QUOTES, Keyboard, Printer
 from treadle.cli.loading import load
 from treadle.config.options import Options
 from treadle.config.sampling import Sampling
@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("treadle")
 
-_COMMAND = re.compile(r"/([\w?]+)(?:\s+(.*))?", re.DOTALL)  # A path, such as /etc/hosts, is none.
+_COMMAND = re.compile(r"/(?:(help|\?|clear|show|exit|bye)|(system|set)(?:\s+(.*))?)", re.DOTALL | re.IGNORECASE)
+_LIKE_A_COMMAND = re.compile(r"/\w+(\s.*)?", re.DOTALL)  # A path, such as /etc/hosts, is not.
 _HELP = '''\
 /clear            Start a new conversation.
 /system [TEXT]    Set the system message, or remove it.
@@ -72,9 +73,11 @@ def run(argv: list[str]) -> None:
             if "\0" in text:
                 raise UserError("it has NUL characters, as UTF-16 does; give UTF-8")
             if not is_quoted and (match := _COMMAND.fullmatch(text)):
-                if match[1].lower() in ("exit", "bye"):
+                if (name := (match[1] or match[2]).lower()) in ("exit", "bye"):
                     break
-                chat.obey(match[1].lower(), match[2] or "")
+                chat.obey(name, match[3] or "")
+            elif is_terminal and not is_quoted and _LIKE_A_COMMAND.fullmatch(text):  # A pipe's reader awaits an answer.
+                raise UserError(f"{text[:100]} is not a command; /help lists them, and {QUOTES} sends it as a message")
             elif text:
                 chat.answer(text)
         except UserError as error:
@@ -136,8 +139,6 @@ class Chat:
                 self._set(argument)
             case "show":
                 self._show()
-            case _:
-                _log.error("error: /%s is not a command, and was not sent; /help lists them", name[:100])
 
     def _set(self, argument: str) -> None:
         if not (match := re.fullmatch(r"(?:--)?([\w-]+)(?:\s*=\s*|\s+)(.+)", argument, re.DOTALL)):

@@ -40,7 +40,7 @@ class Row:
 
     def prompt(self, is_chat: bool) -> str | Conversation:
         fields = self.fields
-        if ("prompt" in fields) == ("messages" in fields):
+        if not ("prompt" in fields or "messages" in fields):
             raise UserError('it must have either "prompt" or "messages"')
         for key in ("prompt", "system"):
             if not isinstance(fields.get(key, ""), str):
@@ -74,12 +74,19 @@ def text_rows(path: Path) -> list[Row]:
 
 
 def json_rows(path: Path) -> Iterator[Row]:
+    """A data set's other columns are left out, and each is named where it first comes."""
+    named = set[str]()
     for where, line in _lines(path):
         row = Row(where, may_fail=True)
         try:
             given = _object(line)
             row.label = {"id": given.pop("id")} if "id" in given else {}
-            row.fields = _checked({key: value for key, value in given.items() if value is not None})
+            given = {key: value for key, value in given.items() if value is not None}
+            unused = [key for key in given if key not in _KEYS or (key == "messages" and "prompt" in given)]
+            for key in (key for key in unused if key not in named):
+                logging.getLogger("treadle").warning("%s: %s", where, _why_unused(key))
+            named.update(unused)
+            row.fields = _checked({key: value for key, value in given.items() if key not in unused})
         except UserError as error:
             row.fail(error)
         yield row
@@ -102,14 +109,16 @@ def _object(line: str) -> dict[str, Any]:
     return {"prompt": value} if isinstance(value, str) else value
 
 
+def _why_unused(key: str) -> str:
+    if key == "messages":
+        return "the key 'messages' is not used in a row that has a 'prompt'"
+    close = difflib.get_close_matches(key.lower(), [*_KEYS, "id"], n=1)
+    return f"the unknown key {key!r:.100} is not used" + (f"; did you mean {close[0]!r}?" if close else "")
+
+
 def _checked(fields: dict[str, Any]) -> dict[str, Any]:
     """Looks for what only JSON gets wrong. `Sampling` and `Conversation` check the rest."""
     for key, value in fields.items():
-        if key not in _KEYS:
-            close = difflib.get_close_matches(key.lower(), [*_KEYS, "id"], n=1)
-            raise UserError(
-                f"unknown key {key!r:.100}; " + (f"did you mean {close[0]!r}?" if close else "leave it out")
-            )
         declared = _SAMPLING.get(key) or _CONVERSATION.get(key)
         if declared and declared.type is bool and not isinstance(value, bool):
             raise UserError(f"{key} must be true or false")
