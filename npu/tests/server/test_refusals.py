@@ -95,6 +95,7 @@ def test_a_bad_completion(server, fields, message):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content"),
         ({"messages": [{"role": "user", "content": "a" * 3000}]}, "messages"),
         ({"top_logprobs": 2}, "top_logprobs"),
+        ({"response_format": {"type": "json_object"}, "extra_body": {"ignore_eos": True}}, "ignore_eos"),
     ],
 )
 def test_a_bad_chat_names_its_field(server, fields, param):

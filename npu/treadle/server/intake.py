@@ -70,6 +70,8 @@ class Intake:
     def _decoding(self, body: Generate, max_new_tokens: int, turn: Turn | None) -> Decoding:
         self._prompts.check_ids(list(body.logit_bias), "logit_bias")
         self._prompts.check_ids(body.stop_token_ids, "stop_token_ids")
+        if body.ignore_eos and (params := body.constraints()):
+            raise ApiError(f"ignore_eos cannot go with {params[0]}, which ends the answer", "ignore_eos")
         fields = {name: value for name, value in body if name in Sampling.__dataclass_fields__}
         fields |= {name: value for name, value in self._defaults.items() if name not in body.model_fields_set}
         fields |= {
