@@ -132,6 +132,13 @@ def test_messages_stay_text(tmp_path):
     assert template(tmp_path, source, bos_token={"content": "<s>"}).render(USER) == '<s>"{{ 1 + 1 }} <é>"'
 
 
+def test_a_template_changes_only_its_own_copy(tmp_path):
+    source = "{% set _ = messages.pop().clear(), tools[0].tags.append(1), seen.append(1) %}{{ messages, tools, seen }}"
+    changing, messages, tools, variables = template(tmp_path, source), [{"role": "user"}], [{"tags": []}], {"seen": []}
+    assert [changing.render(messages, tools, True, variables) for _ in range(2)] == ["([], [{'tags': [1]}], [1])"] * 2
+    assert (messages, tools, variables) == ([{"role": "user"}], [{"tags": []}], {"seen": []})
+
+
 def test_the_templates_own_file_wins_however_it_was_saved(tmp_path):
     (tmp_path / "chat_template.jinja").write_bytes("\ufeffa\r\nb".encode())
     assert template(tmp_path, "old").render(USER) == "a\nb"
@@ -144,6 +151,11 @@ def test_the_templates_own_file_wins_however_it_was_saved(tmp_path):
         ("{% if %}", "broken at line 1"),
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages.append.__self__.x }}", "unsafe"),
+        ("{{ strftime_now.__globals__.x }}", "unsafe"),
+        ("{% include 'tokenizer_config.json' %}", "no loader"),
+        ("{{ range(10 ** 6) }}", "Range too big"),
+        ("{% for m in messages %}{{ messages.extend(messages) }}{% endfor %}", "more than 100000 items"),
     ],
 )
 def test_template_faults(tmp_path, source, message):

@@ -33,7 +33,7 @@ class ChatTemplate:
         if not source or not isinstance(source, str):
             raise UserError("this model has no chat template; use an instruction-tuned model, or a plain prompt")
         self.source, self._special_tokens = source, named_tokens(settings)
-        environment = jinja2.sandbox.SandboxedEnvironment(
+        environment = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
@@ -57,6 +57,15 @@ class ChatTemplate:
             return self._template.render(copy.deepcopy(given), add_generation_prompt=add_generation_prompt)
         except Exception as error:  # A template is a program, and may raise anything.
             raise UserError(f"the model's chat template refused the conversation: {error}") from error
+
+
+class _Sandbox(jinja2.sandbox.SandboxedEnvironment):
+    """A list may grow only as long as a range may be, or a loop that appends to its own list would never end."""
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if isinstance(obj, list) and len(obj) > jinja2.sandbox.MAX_RANGE:
+            raise OverflowError(f"a list has more than {jinja2.sandbox.MAX_RANGE} items")
+        return super().is_safe_attribute(obj, attr, value)
 
 
 class _GenerationTag(jinja2.ext.Extension):
