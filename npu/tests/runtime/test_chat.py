@@ -4,6 +4,8 @@ import datetime
 import enum
 import json
 import uuid
+from decimal import Decimal
+from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -132,6 +134,9 @@ class Everything(pydantic.BaseModel):
     day: datetime.date
     key: pydantic.UUID4
     other_key: uuid.UUID | None
+    price: Decimal = pydantic.Field(gt=0)
+    change: Decimal | None
+    share: Fraction
     pair: tuple[int, bool]
     counts: dict[Colour, int]
     pet: Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]
@@ -155,6 +160,23 @@ def test_only_strict_closes_an_object(llm):
     held = {"json_schema": {"type": "object", "properties": {}}, "logit_bias": bias, "max_new_tokens": 3}
     outputs = llm.generate(["a", "a"], [Sampling(strict=strict, **held) for strict in (False, True)])
     assert [output.text for output in outputs] == ['{""', "{}"]
+
+
+BASE, MORE = ({"properties": {key: {"const": 1}}, "required": [key]} for key in "ab")
+
+
+@pytest.mark.parametrize("schema", [{"allOf": [{"$ref": "#/$defs/alias"}, MORE]}, {"$ref": "#/$defs/base", **MORE}])
+def test_strict_leaves_room_in_a_definition_that_is_extended(llm, schema):
+    schema = {"$defs": {"base": BASE, "alias": {"$ref": "#/$defs/base"}}, "type": "object"} | schema
+    (output,) = llm.generate("a", Sampling(json_schema=schema, strict=True, logit_bias={llm.encode("}")[-1]: 50}))
+    assert json.loads(output.text) == {"a": 1, "b": 1}
+
+
+def test_only_a_strict_union_that_may_be_a_decimal_loses_its_strings(llm):
+    held = {"logit_bias": dict.fromkeys(llm.encode('"'), 20), "max_new_tokens": 1}
+    asked = [(Decimal, True), (Decimal, False), (str | float, True)]
+    samplings = [Sampling(json_schema=pydantic.TypeAdapter(kind).json_schema(), strict=s, **held) for kind, s in asked]
+    assert [output.text == '"' for output in llm.generate(["a"] * 3, samplings)] == [False, True, True]
 
 
 def test_special_tokens_can_be_kept(tmp_path):

@@ -299,6 +299,13 @@ def test_a_template_that_only_describes_calls_gets_past_ones_as_text(tmp_path):
     assert recite(prompts, Conversation([QUESTION], TOOLS), call)[0].tool_calls[0].arguments == {"path": "a"}
 
 
+def test_no_empty_message_is_put_before_a_call(tmp_path):
+    eager = TEMPLATES["json"].replace("{% if m.content %}", "{% if m.content is string %}<say>")
+    prompts = prompts_of(tmp_path, eager)
+    assert "<assistant><call>" in prompt_text(prompts, *HISTORY, tools=TOOLS)
+    assert "<assistant><say>So.<call>" in prompt_text(prompts, QUESTION, HISTORY[1] | {"content": "So."}, tools=TOOLS)
+
+
 def test_tools_that_a_template_leaves_out_go_into_the_system_message(tmp_path):
     text = prompt_text(prompts_of(tmp_path, TEMPLATES["json"].replace("if tools", "if 0")), QUESTION, tools=TOOLS)
     assert text.startswith("<system>")
@@ -370,9 +377,11 @@ def test_refusals(tmp_path, template, asked, message):
 PROMISED = (
     "Hermes Qwen2.5 Qwen3-0 Qwen3.5 Qwen3-Coder Llama-3. istral granite -gemma-4 gpt-oss GLM DeepSeek Kimi MiniMax-M1"
 )
-PROMISED += " MiniMax-M2 LFM2 SmolLM3"
+PROMISED += " MiniMax-M2 LFM2 SmolLM3 Inkling"
 # These templates render no calls, so their models' vocabularies tell the syntax.
 VOCABULARIES = {"SmolLM3": ["<tool_call>"], "LFM2": ["<|tool_call_start|>"]}
+# This token ends their models' answers, and the test's tokenizer has another.
+INKLING_END = '"<|content_model_end_sampling|>"'
 
 
 @pytest.mark.slow
@@ -382,7 +391,7 @@ def test_real_templates(tmp_path):
     for file in files:
         added = [token for name, tokens in VOCABULARIES.items() if name in file.name for token in tokens]
         try:
-            prompts = prompts_of(tmp_path, file.read_text(), added)
+            prompts = prompts_of(tmp_path, file.read_text().replace(INKLING_END, "eos_token"), added)
             read_back(prompts, "auto")
             read_back(prompts, "required")
         except (UserError, AssertionError) as error:

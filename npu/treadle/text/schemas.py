@@ -35,6 +35,8 @@ _PATTERNS = {
     },
     "base64": "^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$",
 }
+_DECIMAL_TEXTS = ({"type": "string"}, {"type": "string", "format": "fraction"})
+_FINITE = {"minimum": -(10**15), "maximum": 10**15}  # Without bounds a number may be 1e999, which is read as infinity.
 _LOOK_AROUND = re.compile(r"(?<!\\)\(\?<?[=!]")
 
 
@@ -60,31 +62,41 @@ def checked(schema: Mapping[str, Any]) -> Schema:
 
 def enforceable(root: Schema, strict: bool) -> Schema:
     """It allows nothing that `root` does not, except repeated items, which `without_repeats` removes afterwards."""
+    # Only a schema that says all there is to say about its object may close it.
+    partial = set(map(id, _parts([each for level in levels(root) for each in level if _is_composed(each)], root)))
 
-    def rewrite(given: Any, is_whole: bool = True) -> Any:
-        """Only a schema that says all there is to say about its object may close it."""
+    def rewrite(given: Any) -> Any:
         if isinstance(given, list):
-            return [rewrite(each, is_whole) for each in given]
+            return [rewrite(each) for each in given]
         if not isinstance(given, dict):
             return given
         schema = _simplified({key: value for key, value in given.items() if key not in _NOTES}, root)
+        if strict and "anyOf" in schema:
+            schema["anyOf"] = _decimal_as_number(schema["anyOf"])
         for key, value in schema.items():
             if key in _MAPS and isinstance(value, dict):
                 schema[key] = {name: rewrite(each) for name, each in value.items()}
-            elif key in _UNIONS and isinstance(value, list):
-                schema[key] = rewrite(
-                    value, is_whole and "properties" not in schema and (key != "allOf" or not value[1:])
-                )
-            elif key in (*_SINGLES, "prefixItems"):
+            elif key in (*_UNIONS, *_SINGLES, "prefixItems"):
                 schema[key] = rewrite(value)
         properties, required = schema.get("properties"), schema.get("required", [])
-        is_whole = is_whole and not any(key in schema for key in (*_UNIONS, "$ref", "additionalProperties"))
-        if strict and is_whole and isinstance(properties, dict) and isinstance(required, list):
+        closes = strict and id(given) not in partial and "additionalProperties" not in schema
+        if closes and isinstance(properties, dict) and isinstance(required, list):
             unlisted: Schema = {key: {} for key in map(str, required) if key not in properties}
             schema |= {"properties": properties | unlisted, "additionalProperties": False}
         return schema
 
     return dict(rewrite(root))
+
+
+def _is_composed(schema: Any) -> bool:
+    """Whether several schemas describe its value at once."""
+    if not isinstance(schema, dict):
+        return False
+    return len(schema.keys() & {"properties", "$ref", "anyOf", "oneOf"}) + len(_branches(schema, "allOf")) > 1
+
+
+def _branches(schema: Schema, union: str) -> list[Any]:
+    return branches if isinstance(branches := schema.get(union), list) else []
 
 
 def _simplified(schema: Schema, root: Schema) -> Schema:
@@ -94,7 +106,8 @@ def _simplified(schema: Schema, root: Schema) -> Schema:
     if schema.pop("uniqueItems", False) and schema.get("minItems", 0) not in (0, 1):
         raise UserError("uniqueItems cannot go with a minItems above 1; leave one of them out")
     tag = schema["discriminator"].get("propertyName") if isinstance(schema.get("discriminator"), dict) else None
-    if tag and "oneOf" in schema and "required" not in schema:  # pydantic needs the tag, even if it has a default.
+    # pydantic needs the tag, even if it has a default.
+    if tag and "oneOf" in schema and schema.keys().isdisjoint(("required", "anyOf")):
         schema |= {"anyOf": schema.pop("oneOf"), "required": [tag]}
     if isinstance(branches := schema.get("anyOf"), list):
         possible = [each for each in branches if not (isinstance(each, dict) and _looks_around(each))]
@@ -115,6 +128,14 @@ def _simplified(schema: Schema, root: Schema) -> Schema:
             if patterns := {name["pattern"]: values for name in names if "pattern" in name}:
                 schema["patternProperties"] = patterns
     return schema
+
+
+def _decimal_as_number(branches: Any) -> Any:
+    """pydantic gives a Decimal or a Fraction as a number or any string, and then refuses most strings."""
+    match branches:
+        case [{"type": "number"} as number, text, *rest] if text in _DECIMAL_TEXTS and rest in ([], [{"type": "null"}]):
+            return [_FINITE | number, *rest]
+    return branches
 
 
 def _looks_around(schema: Schema) -> bool:
@@ -211,4 +232,4 @@ def _parts(schemas: list[Any], root: Schema) -> Iterator[Schema]:
         if isinstance(each := todo.pop(), dict) and id(each) not in seen:
             seen.add(id(each))
             yield each
-            todo += [_target(each.get("$ref"), root), *(part for key in _UNIONS for part in each.get(key, ()))]
+            todo += [_target(each.get("$ref"), root), *(part for key in _UNIONS for part in _branches(each, key))]

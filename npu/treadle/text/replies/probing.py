@@ -7,7 +7,7 @@ import itertools
 import json
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle.text.chat_template import ChatTemplate
@@ -50,6 +50,7 @@ class Style:
     arguments_as_text: bool = False
     null_content: bool = False
     always_reasoning: bool = False
+    null_if_empty: bool = False
 
     def apply(self, given: Message) -> dict[str, Any]:
         message, calls = dict(given), given.get("tool_calls")
@@ -64,7 +65,8 @@ class Style:
             message["tool_call_id"] = self._id(message["tool_call_id"])
         if calls:
             message["tool_calls"] = [self._call(call) for call in calls]
-            message["content"] = None if self.null_content else message["content"]
+            if self.null_content or (self.null_if_empty and not message["content"]):
+                message["content"] = None
         return message
 
     def _call(self, call: Message) -> dict[str, Any]:
@@ -87,12 +89,19 @@ class Probe:
     def style(self) -> Style | None:
         """The first in which the template renders a call, if it does in any."""
         for choices in itertools.product((False, True), repeat=4):
-            style = Style(*choices)
-            with contextlib.suppress(ValueError):
-                text = self._render(style.apply(_message("", "", [PROBE], ["call_with_a_long_id"])))
-                if "\\" not in cut(text, TOOL, KEY)[1] and f"{{'{KEY}" not in text:
-                    return style
+            if text := self._call_in(style := Style(*choices)):
+                # Some templates put an empty message before the call, which their models do not.
+                other = self._call_in(sparing := replace(style, null_if_empty=True))
+                return sparing if other and len(TAG.findall(other)) < len(TAG.findall(text)) else style
         return None
+
+    def _call_in(self, style: Style) -> str:
+        """A reply of one call, or nothing if the template cannot render it in this style."""
+        with contextlib.suppress(ValueError):
+            text = self._render(style.apply(_message("", "", [PROBE], ["call_with_a_long_id"])))
+            if "\\" not in cut(text, TOOL, KEY)[1] and f"{{'{KEY}" not in text:
+                return text
+        return ""
 
     @functools.cached_property
     def shows_tools(self) -> bool:
