@@ -24,7 +24,7 @@ def oracle(folder):
 
 
 def logits_of(model, ids):
-    return model(torch.tensor([ids])).logits[0].detach()
+    return model(torch.tensor([ids]), use_cache=False).logits[0].detach()
 
 
 def check_every_backend(folder, ids, expected):

@@ -82,6 +82,17 @@ def test_longrope_takes_its_short_factors_in_a_short_context(tmp_path):
     check_logits(tmp_path, oracle(tiny.write_model(tmp_path, "phi3")), 32, max_context=32)
 
 
+def test_a_draft_model_with_too_few_learned_positions_is_refused(tmp_path):
+    draft = tiny.write_model(tmp_path / "draft", "gpt2", n_positions=64)
+    with pytest.raises(UserError, match="only 64 positions; set --max-context"):
+        LLM(tiny.write_model(tmp_path), next_n=2, draft_model_path=draft)
+
+
+def test_an_int8_cache_that_layers_would_share_is_refused(tmp_path):
+    with pytest.raises(UserError, match="int8 is not implemented for layers that share a cache"):
+        LLM(tiny.write_model(tmp_path, "gemma4_text"), kv_cache_dtype="int8")
+
+
 def test_kimi_k2_is_deepseek_v3(tmp_path):
     model = oracle(tiny.write_model(tmp_path / "theirs", "deepseek_v3"))
     check_logits(tiny.write_model(tmp_path, "deepseek_v3", model_type="kimi_k2"), model)
@@ -164,7 +175,7 @@ def test_the_published_number_formats(tmp_path, family):
     check_logits(tmp_path, model)
 
 
-def test_post_norm_is_torchs(tmp_path, monkeypatch):
+def test_post_norm_norms_each_sum_with_the_residual(tmp_path, monkeypatch):
     def post_norm(config):
         spec = families.gpt2.gpt2(config)
         return dataclasses.replace(spec, layers=[dataclasses.replace(each, post_norm=True) for each in spec.layers])

@@ -56,8 +56,10 @@ def test_calibration_reaches_every_matrix(tmp_path, monkeypatch, family):
     monkeypatch.setattr(samples, "LENGTH", 100)
     source = tiny.write_model(tmp_path / "source", family)
     checkpoint, engine = export(source, tmp_path, "--quant=int4")
-    exact, plain = (LLM(source, quant=quant).logits(IDS) for quant in ("none", "int4"))
-    assert torch.equal(calibrated := LLM(checkpoint).logits(IDS), LLM(engine).logits(IDS))
+    ids = tiny.tokens(400)  # Enough for a steady median, where rounding changes many a token's experts.
+    exact, plain = (LLM(source, quant=quant).logits(ids) for quant in ("none", "int4"))
+    calibrated = LLM(checkpoint).logits(ids)
+    assert torch.equal(calibrated, LLM(engine).logits(ids))
     assert (calibrated - exact).std(1).median() < (plain - exact).std(1).median() < 0.7 * exact.std()
 
 

@@ -77,6 +77,22 @@ def test_other_company_chunks_and_threads_with_drafts_and_reuse_at_once(tmp_path
     assert llm._runtime.engine.load().reused_tokens == 240
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["glm4_moe", "deepseek_v32", "glm_moe_dsa"])
+def test_drafts_of_an_mtp_layer(tmp_path, probe, family):
+    llm = LLM(tiny.write_model(tmp_path, family, num_nextn_predict_layers=1), threads=2, next_n=2, drafter="mtp")
+    assert probe(llm, OTHERS[:3]) == probe(LLM(tmp_path, threads=1))
+    assert llm._runtime.engine.drafted
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", tiny.MORE_FAMILIES)
+def test_drafts_of_a_model_of_the_same_family(tmp_path, probe, family):
+    llm = LLM(tiny.write_model(tmp_path, family), threads=2, next_n=3, draft_model_path=tmp_path)
+    assert probe(llm, OTHERS[:3]) == probe(LLM(tmp_path, threads=1))
+    assert llm._runtime.engine.accepted
+
+
 def test_prefix_reuse(load, probe):
     llm = load(threads=2)
     first = probe(llm)
