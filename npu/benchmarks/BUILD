@@ -25,6 +25,12 @@ py_binary(
 )
 
 py_binary(
+    name = "gguf_speed",
+    srcs = ["gguf_speed.py"],
+    deps = ["//npu:cli"],
+)
+
+py_binary(
     name = "drafting",
     srcs = ["drafting.py"],
     deps = ["//npu:cli"],

@@ -20,6 +20,8 @@ constants:
   WEIGHT_GROUP_BYTES: 1056 # sizeof(WeightGroup)
   HALF: 32 # Values of a group that share an int4 scale, and the bytes of a group's int4 values.
   INT4_GROUP_BYTES: 544 # sizeof(Int4Group)
+  BLOCK: 32 # Weights of a row that other programs' formats store together.
+  INPUT_BLOCKS_BYTES: 104 # Of the two InputBlocks that a group of inputs makes.
   MOST_HEAD_DIM: 512 # Kernels keep a head's values on the stack.
   MOST_KEY_DIM: 1024 # And its keys.
   MOST_TAPS: 16 # And a convolution's inputs.
@@ -29,6 +31,8 @@ constants:
 enums:
   # What becomes of a product. For the gated two, each panel holds 8 gate rows and then their 8 up rows.
   Epilogue: [STORE, ADD, SILU_GATED, GELU_GATED]
+  # As weights/formats/blocks.py names them. It has their sizes too, from which backends/cpu/packing.py makes the tensors.
+  BlockFormat: [Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4, W4_G32, W4_G128, W8_G64]
   # As `Activation` of backends/operands.py names them.
   Activation: [GELU_ERF, GELU_TANH, RELU2, SWIGLU_CLAMPED, SWIGLU_CLAMPED_AFTER, SWIGLU_OAI]
 
@@ -327,6 +331,62 @@ ops:
       - panel_bytes == groups * INT4_GROUP_BYTES + 4 * PANEL
       - panels % BLOCK_PANELS == 0 and (bands is not None or matrices == 1)
       - width * (1 if epilogue in (Epilogue.STORE, Epilogue.ADD) else 2) <= panels * PANEL
+
+  - name: pack_blocks
+    doc: Places rows in another program's format as pack_float does.
+    args:
+      format: BlockFormat
+      source: u8[count, spans, stored_bytes]
+      first_row: int
+      interleave: bool
+      out: mut u8[panels, spans, span_bytes]
+    require:
+      - 0 <= first_row <= PANEL // 2 if interleave else 0 <= first_row
+      - (2 * count if interleave else first_row + count) <= panels * PANEL
+
+  - name: gather_blocks
+    doc: As gather_rows, from a matrix of pack_blocks.
+    args:
+      rows: i32[1]
+      indices: i32[capacity]
+      format: BlockFormat
+      table: u8[panels, spans, span_bytes]
+      scale: float
+      out: mut f32[capacity, width]
+    require:
+      - width % (spans * BLOCK) == 0
+
+  - name: quantize_blocks
+    doc: As quantize, for linear_blocks, with no rotation. With `order`, column `i` is taken from `order[i]`.
+    args:
+      rows: i32[1]
+      x: f32[capacity, width]
+      norm: f32[width]?
+      eps: float
+      normed: mut f32[capacity, width]?
+      order: i32[width]?
+      out: mut u8[capacity, groups, INPUT_BLOCKS_BYTES]
+    require:
+      - groups == -(-width // GROUP) and (norm is None) == (normed is None)
+
+  - name: linear_blocks
+    doc: As linear_float, for rows from quantize_blocks and matrices from pack_blocks. It fills `out` from `first_column` on.
+    args:
+      format: BlockFormat
+      first_column: int
+      rows: i32[1]
+      x: u8[input_rows, groups, INPUT_BLOCKS_BYTES]
+      weight: u8[matrices, panels, spans, span_bytes]
+      bias: f32[matrices, panels, PANEL]?
+      scale: float
+      epilogue: Epilogue
+      bands: i32[most_bands, 3]?
+      sources: i32[capacity]?
+      out: mut f32[capacity, width]
+    require:
+      - sources is not None or input_rows == capacity
+      - panels % BLOCK_PANELS == 0 and (bands is not None or matrices == 1)
+      - first_column == 0 or 0 < first_column <= width - panels * PANEL
 
   - name: linear_heads
     doc: Multiplies the first `depth` values of each head by that head's own matrix.

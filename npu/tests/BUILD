@@ -25,6 +25,13 @@ py_library(
 )
 
 py_library(
+    name = "gguf_files",
+    testonly = True,
+    srcs = ["gguf_files.py"],
+    deps = [":tiny"],
+)
+
+py_library(
     name = "real_model",
     testonly = True,
     srcs = ["real_model.py"],

@@ -55,6 +55,9 @@ TREADLE_INLINE BitVec LoadShorts(const void* from);
 // Two bytes into each lane, each widened to 16 bits.
 TREADLE_INLINE IntVec LoadBytePairs(const int8_t* from);
 
+// Each byte, which is below 16, becomes that entry of the table.
+TREADLE_INLINE BitVec LookUp(const uint8_t (&table)[16], BitVec indices);
+
 // Narrows lanes whose values fit, in order.
 TREADLE_INLINE IntVec PackShorts(IntVec first, IntVec second);
 TREADLE_INLINE IntVec PackBytes(IntVec first, IntVec second, IntVec third, IntVec fourth);

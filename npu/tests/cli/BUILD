@@ -14,6 +14,7 @@ pytest_test(
     data = ["//npu/tests/weights:test_hub.py"],
     deps = [
         "//npu:cli",
+        "//npu/tests:gguf_files",
         "//npu/tests:real_model",
         "//npu/tests:tiny",
     ],

@@ -42,7 +42,7 @@ def edit_config(folder, **changes):
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
         ({"intermediate_size": 100}, r"gate_proj.weight has shape \[101, 78\], but config.json implies \[100, 78\]"),
         ({"intermediate_size": 10**12}, "too big for the memory"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "already quantised"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "already quantised"),
     ],
     ids=str,
 )

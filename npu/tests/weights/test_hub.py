@@ -10,7 +10,7 @@ import huggingface_hub
 import pytest
 import torch
 
-from npu.tests import tiny
+from npu.tests import gguf_files, tiny
 from treadle import LLM, Sampling, UserError
 from treadle.cli.plan_config import find_config
 
@@ -170,3 +170,24 @@ def test_weights_that_cannot_run_are_not_downloaded(hub):
         with pytest.raises(UserError, match=message):
             LLM(f"owner/{name}")
     assert not [path for path in hub.paths if path.endswith((".safetensors", ".bin"))]
+
+
+def test_a_gguf_file_by_its_tag(hub, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(hub.root / "xdg"))
+    folder, sizes = hub.root / "files" / COMMITS["main"], {"hidden_size": 32, "intermediate_size": 32}
+    folder.mkdir(parents=True)
+    for tag, split in [("Q8_0", 0), ("Q4_0", 7)]:
+        for file in gguf_files.write(hub.root / tag, {"": tag}, split=split, **sizes).parent.glob("*.gguf"):
+            (folder / file.name.replace("model", f"model-{tag}")).write_bytes(file.read_bytes())
+    expected = LLM(folder / "model-Q4_0-00001-of-00002.gguf").logits([1])
+    assert torch.equal(LLM("owner/files:q4_0").logits([1]), expected)
+    assert not any("Q8_0" in path for path in hub.paths)
+    hub.paths.clear()
+    assert torch.equal(LLM("owner/files:Q4_0").logits([1]), expected)
+    assert hub.paths == []
+    for name, message in [
+        ("owner/files:Q6_K", r"no file for Q6_K; it has model-Q4_0"),
+        ("owner/files", "owner/repo:TAG"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            LLM(name)

@@ -1,7 +1,7 @@
 """What the operators take."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, Literal, Protocol, TypeVar
 
 import torch
@@ -75,6 +75,8 @@ class Matrix:
     layout: Layout
     tensors: dict[str, Tensor]
     """In the backend's own arrangement. An engine stores them as they are."""
+    sections: "tuple[Matrix, ...]" = field(default=(), kw_only=True)
+    """In place of tensors, if its projections differ in format: matrices whose outputs lie side by side."""
 
 
 Table = Tensor | Matrix

@@ -30,7 +30,7 @@ from treadle.backends.operands import (
     Table,
 )
 from treadle.backends.step import PAGE_SIZE, Result, RunStep, Step
-from treadle.weights.formats import Quantized
+from treadle.weights.formats import Rotated
 
 
 @dataclass
@@ -66,6 +66,7 @@ class ReferenceBackend(Backend[Tensor, TensorBatch]):
         for projection in itertools.chain.from_iterable(stack):
             weight, own = projection.weight, {} if projection.bias is None else {"bias": projection.bias.float()}
             if isinstance(weight, Tensor) and layout.format:
+                assert issubclass(layout.format, Rotated)
                 weight = layout.format.quantize(weight.to(self.device))
             if isinstance(weight, Tensor):
                 own["weight"] = weight.to(torch.float32 if layout.exact else self.dtype)
@@ -212,8 +213,9 @@ class ReferenceBackend(Backend[Tensor, TensorBatch]):
         return (y if residual is None else y + residual).to(self.dtype)
 
 
-def _quantized(matrix: Matrix) -> Quantized:
+def _quantized(matrix: Matrix) -> Rotated:
     assert matrix.layout.format
+    assert issubclass(matrix.layout.format, Rotated)
     return matrix.layout.format(**{name: tensor for name, tensor in matrix.tensors.items() if name != "bias"})
 
 

@@ -10,7 +10,9 @@ from treadle.weights.formats import FORMATS, Format, Int4Weight, Int8Weight
 class Entry(NamedTuple):
     path: str
     formats: tuple[Format, ...]
-    """That it multiplies by, beside floats."""
+    """Those of Treadle's own that it multiplies by, beside floats."""
+    has_blocks: bool = False
+    """Whether it has kernels for the formats of other programs."""
 
     def make(self, setup: Setup) -> AnyBackend:
         module, _, name = f"{__package__}.{self.path}".rpartition(".")
@@ -20,7 +22,7 @@ class Entry(NamedTuple):
 
 BACKENDS = {
     "reference": Entry("reference.ReferenceBackend", FORMATS),
-    "cpu": Entry("cpu.backend.CpuBackend", (Int8Weight, Int4Weight)),
+    "cpu": Entry("cpu.backend.CpuBackend", (Int8Weight, Int4Weight), has_blocks=True),
     "cuda": Entry("cuda.backend.CudaBackend", (Int8Weight,)),
     "ascend": Entry("ascend.backend.AscendBackend", (Int8Weight,)),
 }

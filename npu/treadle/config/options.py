@@ -34,7 +34,8 @@ class RecipeOptions:
 @dataclass(frozen=True, kw_only=True)
 class SourceOptions(RecipeOptions):
     model: PathLike | None = flag(
-        "A hub name, or a folder: Hugging Face's, a checkpoint or an engine. Default: the recipe's model_path.",
+        "A hub name, a GGUF file or owner/repo:TAG, or a folder: Hugging Face's, a checkpoint or an engine. "
+        "Default: the recipe's model_path.",
         default=None,
         metavar="NAME_OR_FOLDER",
     )
@@ -46,7 +47,9 @@ class SourceOptions(RecipeOptions):
 class Options(SourceOptions):
     """As the user stated them. None and `auto` leave the choice to the recipe, the checkpoint or the machine."""
 
-    quant: Quant = flag("The weights' format; auto is int8 on a CPU and none elsewhere.", default="auto")
+    quant: Quant = flag(
+        "The weights' format; auto is int8 on a CPU, or a GGUF or quantised file's own.", default="auto"
+    )
     dtype: Dtype = flag("The type of unquantised weights; float32 also widens the cache.", default="auto")
     device: Device = flag("Where to run; auto is the CPU.", default="auto")
     backend: BackendName = flag("The device's own kernels, or plain torch (reference).", default="auto")

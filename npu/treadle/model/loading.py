@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import itertools
+import logging
 
 import torch
 from torch import Tensor
@@ -9,7 +11,7 @@ from torch import Tensor
 from treadle.backends.interface import AnyBackend
 from treadle.backends.operands import Matrix, Norm, Projection, Table
 from treadle.model.parameters import Linear, MatrixSpec, NormSpec, Part, VectorSpec
-from treadle.weights.formats import Format, Scheme
+from treadle.weights.formats import Format, Int8Weight, Scheme
 from treadle.weights.tensors import Tensors
 
 
@@ -19,6 +21,7 @@ class Loader:
     def __init__(self, tensors: Tensors, backend: AnyBackend, scheme: Scheme) -> None:
         self.backend, self.scheme, self._tensors = backend, scheme, tensors
         self._shared: dict[Linear, Matrix] = {}
+        self._warn_once = functools.cache(logging.getLogger("treadle").warning)
 
     def matrix(self, spec: MatrixSpec) -> Matrix:
         if spec.role not in ("head", "embedding") or not isinstance(spec.first, Linear):
@@ -43,12 +46,19 @@ class Loader:
         return self.backend.table(table if dtype == torch.float32 else table.to(dtype))
 
     def _matrix(self, spec: MatrixSpec) -> Matrix:
-        layout = spec.layout(self.scheme)
+        layout, formats = spec.layout(self.scheme), spec.kept_formats()
+        if len(set(formats)) > 1 and not layout.exact:
+            runs = itertools.groupby(spec.stack[0], lambda part: part.linear.kept and part.linear.kept.format)
+            return Matrix(
+                layout, {}, sections=tuple(self._matrix(dataclasses.replace(spec, stack=[[*run]])) for _, run in runs)
+            )
 
         # Consecutive parts often lie in one tensor, which is then read once.
         @functools.lru_cache(maxsize=1)
         def read(linear: Linear) -> Projection:
             weight = self._tensors.weight(linear.name, linear.shape)
+            if linear.kept and layout.format is Int8Weight:
+                self._warn_once(f"some {linear.kept.name} weights load as int8, since no kernel takes them as they are")
             if not isinstance(weight, Tensor) and type(weight) is not layout.format:
                 weight = weight.restored(linear.shape[-1])
             return Projection(

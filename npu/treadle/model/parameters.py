@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from treadle.backends.operands import Gate, Layout
-from treadle.weights.formats import Format, Scheme
+from treadle.weights.formats import Format, Int8Weight, Kept, Scheme
+from treadle.weights.formats.blocks import BLOCK
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,8 @@ class Linear:
     name: str
     shape: tuple[int, ...]
     bias: bool = False
+    kept: Kept | None = None
+    """How its file holds it, if that wins over a `Scheme`."""
 
     @property
     def linear(self) -> "Linear":
@@ -82,7 +85,29 @@ class MatrixSpec:
         return len(self.stack) * sum(math.prod(part.shape) for part in self.stack[0])
 
     def format(self, scheme: Scheme) -> Format | None:
+        if self.role != "exact" and (kept := self.kept_formats()):
+            return kept[0]
         return None if self.role == "exact" else getattr(scheme, self.role)
+
+    def kept_formats(self) -> list[Format | None]:
+        """Of each projection, if they keep their file's. They all become int8 where no kernel can take them so."""
+        if not self.first.linear.kept:
+            return []
+        stack = [[part.linear.kept or Kept("", Int8Weight) for part in parts] for parts in self.stack]
+        formats, orders = [kept.format for kept in stack[0]], {kept.order for each in stack for kept in each}
+        columns = self.first.columns if isinstance(self.first, Part) else None
+        is_cut = columns and any(
+            each and (columns.start % each.block or columns.stop % each.block or any(orders)) for each in formats
+        )
+        # Several formats are several products, each of which fills whole blocks of the outputs.
+        is_joinable = len(set(formats)) == 1 or not (
+            self.gate
+            or len(self.stack) > 1
+            or {None, Int8Weight} & set(formats)
+            or any(part.shape[0] % BLOCK for part in self.stack[0])
+        )
+        is_uniform = len(orders) == 1 and all([kept.format for kept in each] == formats for each in stack)
+        return formats if is_uniform and is_joinable and not is_cut else [Int8Weight] * len(formats)
 
     def layout(self, scheme: Scheme) -> Layout:
         return Layout(

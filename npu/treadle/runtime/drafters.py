@@ -31,4 +31,4 @@ def open_draft_model(settings: Settings, source: Source) -> Source:
     samples = (each.tokenizer().encode(_SAMPLE, False) for each in (draft, source))
     if not settings.random_weights and next(samples) != next(samples):
         raise UserError(f"{draft.name} has another tokenizer than {source.name}, so it cannot draft for it")
-    return replace(draft, spec=replace(draft.spec, predictor=None))
+    return replace(draft, spec=replace(draft.spec, predictor=None)).as_run(settings)

@@ -21,7 +21,7 @@ from treadle.runtime.memory import Precision, context_for
 from treadle.runtime.placement import threads_for
 from treadle.runtime.settings import Settings
 from treadle.runtime.source import VOCAB_FILE, Source
-from treadle.weights.formats import Quantized
+from treadle.weights.formats import Rotated
 from treadle.weights.manifest import SMALL_FILES, BuildTarget, Manifest, file_digest
 from treadle.weights.writer import TensorWriter
 from treadle_common import atomic
@@ -57,7 +57,7 @@ def build(source: Source, output: Path, settings: Settings) -> None:
     _write(source, output, settings, target, tensors)
 
 
-def _converted(source: Source, settings: Settings, calibrated: Mapping[Linear, Quantized]) -> NamedTensors:
+def _converted(source: Source, settings: Settings, calibrated: Mapping[Linear, Rotated]) -> NamedTensors:
     """Keeps the source's names, so that the family reads both alike."""
     tensors, precision = source.tensors, Precision(settings, source.dtype)
     kernels = Kernels(threads_for(settings.threads))

@@ -12,6 +12,7 @@ import torch
 from treadle.backends.interface import AnyBackend
 from treadle.backends.operands import LatentHeads, TokenSpec
 from treadle.backends.step import Limits, State
+from treadle.model.linears import linears
 from treadle.model.spec import Spec
 from treadle.runtime.memory import Precision, context_for, dtype_name, sequence_bytes, share_cache
 from treadle.runtime.settings import OWN_BACKENDS, Settings
@@ -98,9 +99,11 @@ def report(placement: Placement, spec: Spec, settings: Settings, backend: AnyBac
     cache, precision = _format_bytes(placement.cache_bytes), placement.precision
     if placement.limits.context < context_for(settings, spec):
         _log.warning("the context is cut to %d tokens, all that a cache of %s holds", placement.limits.context, cache)
+    formats = {each.kept for each in linears(spec) if each.kept}
+    kept = sorted({each.name for each in formats})
     parts = [
         backend.description,
-        f"{precision.name} weights ({_format_bytes(placement.weight_bytes)})",
+        f"{' and '.join(kept) or precision.name} weights ({_format_bytes(placement.weight_bytes)})",
         f"{dtype_name(precision.cache_dtype)} cache (up to {cache})",
         *[f"on each of {settings.plan.world_size} ranks"] * (settings.plan.world_size > 1),
         *remarks,

@@ -158,7 +158,7 @@ class Runtime:
             vet=lambda spec: place([own_slice(spec, torch.bfloat16)], settings, where),
             rank=where.rank,
             random_weights=settings.random_weights,
-        )
+        ).as_run(settings)
         self.drafter = choose_drafter(settings, source)
         self._draft = draft = open_draft_model(settings, source) if self.drafter == "model" else None
         models = [

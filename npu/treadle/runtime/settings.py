@@ -31,6 +31,8 @@ class Settings(Options):
     max_batch_size: int = BATCH_SIZE
     max_step_tokens: int = STEP_TOKENS
     next_n: int = 0
+    keeps_formats: bool = False
+    """Whether `quant` was left open, so that a file that another program quantised keeps its own precision."""
 
     # What only a recipe can set.
     plan: Plan = field(default_factory=Plan)
@@ -70,6 +72,7 @@ def resolve(options: Options, uses: Collection[str] = REQUEST_KEYS, to_run: bool
     manifest = read_manifest(folder, verify=False)
     if manifest and manifest.engine and to_run:
         stated |= _as_built(folder, manifest, stated)
+    stated["keeps_formats"] = "quant" not in stated
     stated.setdefault(
         "quant", manifest.quant if manifest and manifest.quant != "none" else "int8" if device == "cpu" else "none"
     )

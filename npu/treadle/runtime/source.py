@@ -1,4 +1,4 @@
-"""Whatever `--model` names, opened: a hub name, a Hugging Face folder, a checkpoint or an engine."""
+"""Whatever `--model` names, opened: a hub name, a Hugging Face folder, a GGUF file, a checkpoint or an engine."""
 
 import contextlib
 import logging
@@ -10,17 +10,21 @@ from pathlib import Path
 import torch
 
 from treadle.backends.interface import AnyBackend
+from treadle.backends.registry import BACKENDS
 from treadle.config.json_file import Config
 from treadle.config.options import PathLike
 from treadle.model.families import model_type, read_spec
+from treadle.model.linears import linears, map_linears
 from treadle.model.loading import Loader, PackedLoader
-from treadle.model.parameters import Linear
+from treadle.model.parameters import Linear, VectorSpec
 from treadle.model.spec import Spec
 from treadle.runtime import progress
+from treadle.runtime.settings import Settings
 from treadle.text.tokenizer import NoTokenizer, Tokenizer, load_tokenizer
 from treadle.weights.formats import SCHEMES
-from treadle.weights.locate import locate
+from treadle.weights.locate import locate, locate_gguf
 from treadle.weights.manifest import Manifest, read_manifest
+from treadle.weights.prequantized import read_method
 from treadle.weights.random_tensors import RandomTensors
 from treadle.weights.tensors import Tensors, fp8_block, no_config
 
@@ -55,6 +59,25 @@ class Source:
         """An engine has only its own, even as another model's draft model."""
         return self.manifest.quant if self.manifest and self.is_engine else asked
 
+    def as_run(self, settings: Settings) -> "Source":
+        """With the weights marked that keep the precision of their file."""
+        if self.manifest or not settings.keeps_formats:
+            return self
+        kept = {each: self.tensors.kept(each.name, each.shape) for each in linears(self.spec)}
+        if BACKENDS[settings.backend].has_blocks:
+            if not any(kept.values()):
+                return self
+            return replace(self, spec=map_linears(self.spec, lambda each: replace(each, kept=kept[each])))
+        if names := sorted({each.name for each in kept.values() if each and each.format}):
+            wider = "floats" if settings.quant == "none" else settings.quant
+            logging.getLogger("treadle").warning(
+                "the %s backend has no kernels for %s, so the weights load as %s",
+                settings.backend,
+                " or ".join(names),
+                wider,
+            )
+        return self
+
     def loader(self, backend: AnyBackend, quant: str) -> Loader:
         if self.quant(quant) == "int4" and not (self.manifest and self.manifest.quant == "int4"):
             logging.getLogger("treadle").warning(
@@ -85,12 +108,20 @@ def open_source(
 
     def check(folder: Path) -> None:
         fp8_block(config := _config(folder))
-        vet(read_spec(config))
+        spec = read_spec(config)
+        if not read_method(config):  # The size of such a model is not known until its files are here.
+            vet(spec)
 
+    if file := locate_gguf(model, revision):
+        return _open_gguf(os.fspath(model), file, vocab_file, random_weights)
     folder = locate(model, revision, check, needs_tokenizer=vocab_file is None, needs_weights=not random_weights)
     manifest, config = None if random_weights else read_manifest(folder), _config(folder)
     spec, block = read_spec(config), fp8_block(config)
-    tensors = RandomTensors() if random_weights else Tensors(folder, manifest, block, model_type(config), rank)
+    tensors = (
+        RandomTensors()
+        if random_weights
+        else Tensors(folder, manifest, block, model_type(config), rank, read_method(config))
+    )
     spec = _settle_tie(spec, tensors)
     if spec.predictor and spec.predictor.hidden_norm.name not in tensors:
         spec = replace(spec, predictor=None)  # Many copies of a model leave its MTP layer out.
@@ -104,6 +135,22 @@ def open_source(
     dtype = torch.float8_e4m3fn if block and not manifest else dtype
     vocab_file = None if vocab_file is None else Path(vocab_file)
     return Source(os.fspath(model), folder, vocab_file, spec, manifest, tensors, dtype, "text_config" in config)
+
+
+def _open_gguf(name: str, file: Path, vocab_file: PathLike | None, random_weights: bool) -> Source:
+    # Imported late, along with the gguf package, for which no other model should wait.
+    from treadle.runtime.gguf_folder import small_files
+    from treadle.weights.gguf.header import read_header
+    from treadle.weights.gguf.tensors import GgufTensors
+
+    own = GgufTensors(header := read_header(file))
+    spec = read_spec(own.config)
+    vectors = [each.name for each in spec.weights() if isinstance(each, VectorSpec)]
+    own.check_all_used(
+        vectors + [f"{each.name}.{part}" for each in linears(spec) for part in ["weight"] + ["bias"] * each.bias]
+    )
+    tensors, vocab_file = RandomTensors() if random_weights else own, None if vocab_file is None else Path(vocab_file)
+    return Source(name, small_files(header, own.config), vocab_file, spec, None, tensors, own.dtype("matrices"), False)
 
 
 def _settle_tie(spec: Spec, tensors: Tensors) -> Spec:

@@ -7,6 +7,7 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from treadle.weights import tensors
+from treadle.weights.gguf import names
 from treadle.weights.hub_cache import note_absent
 from treadle.weights.manifest import SMALL_FILES
 from treadle_common.errors import TreadleError, UserError
@@ -19,9 +20,7 @@ def download(
 ) -> Path:
     hub = huggingface_hub.HfApi()
     try:
-        files = [
-            file.rfilename for file in hub.model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS).siblings or []
-        ]
+        files = _files(hub, name, revision)
         if "config.json" not in files:
             raise tensors.no_config(name, files)
         if tensors.SINGLE_FILE not in files and tensors.INDEX_FILE not in files:
@@ -44,11 +43,28 @@ def download(
     return folder
 
 
+def download_gguf(name: str, revision: str | None, tag: str) -> Path:
+    """Returns the first part."""
+    hub = huggingface_hub.HfApi()
+    try:
+        parts = names.choose(name, _files(hub, name, revision), tag)
+        paths = [hub.hf_hub_download(name, part, revision=revision) for part in parts]
+    except TreadleError:
+        raise
+    except Exception as error:  # As in `download`.
+        raise _explain_failure(name, revision, error) from error
+    return Path(paths[0])
+
+
 def download_config(name: str, revision: str | None) -> Path:
     try:
         return Path(huggingface_hub.hf_hub_download(name, "config.json", revision=revision))
     except Exception as error:  # As in `download`.
         raise _explain_failure(name, revision, error) from error
+
+
+def _files(hub: huggingface_hub.HfApi, name: str, revision: str | None) -> list[str]:
+    return [file.rfilename for file in hub.model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS).siblings or []]
 
 
 def _explain_failure(name: str, revision: str | None, error: BaseException) -> UserError:

@@ -13,12 +13,17 @@ def is_hub_name(name: str) -> bool:
     return bool(re.fullmatch(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", name))
 
 
-def cached_folder(name: str, revision: str | None) -> Path | None:
-    """Where a model's config.json has been downloaded to. Its other files may be missing."""
+def cached_snapshot(name: str, revision: str | None) -> Path:
+    """Where a repository's files lie, if any were downloaded."""
     revision = revision or "main"
     repository = Path(constants.HF_HUB_CACHE, "models--" + name.replace("/", "--"))
     ref = repository / "refs" / revision
-    folder = repository / "snapshots" / (ref.read_text().strip() if os.path.isfile(ref) else revision)
+    return repository / "snapshots" / (ref.read_text().strip() if os.path.isfile(ref) else revision)
+
+
+def cached_folder(name: str, revision: str | None) -> Path | None:
+    """Where a model's config.json has been downloaded to. Its other files may be missing."""
+    folder = cached_snapshot(name, revision)
     return folder if os.path.isfile(folder / "config.json") else None
 
 

@@ -1,13 +1,46 @@
-"""From a hub name or a folder to a folder."""
+"""From what `--model` names to a folder or a GGUF file on this machine."""
 
+import contextlib
 import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
 
-from treadle.weights.hub_cache import cached_folder, is_hub_name, never_fetched
+from treadle.weights.gguf import names
+from treadle.weights.hub_cache import cached_folder, cached_snapshot, is_hub_name, never_fetched
 from treadle.weights.tensors import shard_names
 from treadle_common.errors import UserError
+
+
+def locate_gguf(model: str | os.PathLike[str], revision: str | None) -> Path | None:
+    """A file, or the one that `owner/repo:TAG` names, downloaded if need be. None if `model` means neither."""
+    name = os.fspath(model)
+    path, (repository, _, tag) = Path(os.path.expanduser(name)), name.partition(":")
+    if os.path.isfile(path) and _is_gguf(path):
+        if revision is not None:
+            raise UserError(f"a revision applies to a hub name, and {name} is a file")
+        return path
+    if os.path.exists(path):
+        return None
+    if not (tag and "/" in repository and is_hub_name(repository)):
+        if name.endswith(".gguf"):
+            raise UserError(f"there is no file {name!r}; one on the hub is named as owner/repo:Q4_K_M")
+        return None
+    snapshot = cached_snapshot(repository, revision)
+    cached = [str(file.relative_to(snapshot)) for file in snapshot.rglob("*.gguf") if file.exists()]
+    if names.tagged(cached, tag) and set(parts := names.choose(repository, cached, tag)) <= set(cached):
+        return snapshot / parts[0]
+    from treadle.weights.download import download_gguf  # As in `locate`.
+
+    return download_gguf(repository, revision, tag)
+
+
+def _is_gguf(path: Path) -> bool:
+    """Some programs keep the file under its checksum, with no suffix."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        if file.read(4) == b"GGUF":
+            return True
+    return path.suffix == ".gguf"
 
 
 def locate(
@@ -25,7 +58,9 @@ def locate(
             raise UserError(f"a revision applies to a hub name, and {name} is a folder")
         return folder
     if os.path.isfile(folder):
-        raise UserError(f"{name} is a file; name the folder that holds config.json and the safetensors weights")
+        raise UserError(
+            f"{name} is a file, and not GGUF; name the folder that holds config.json and the safetensors weights"
+        )
     if not is_hub_name(name):
         raise UserError(f"there is no folder {name!r}, and it is not a hub name such as owner/model")
     cached = cached_folder(name, revision)

@@ -14,7 +14,7 @@ class RandomTensors(Tensors):
     """A name always gives the same values, so the ranks hold slices of one model."""
 
     def __init__(self) -> None:
-        self.total_bytes, self._manifest = 0, None
+        self.total_bytes, self._manifest, self._entries = 0, None, {}
 
     def __contains__(self, name: str) -> bool:
         return True

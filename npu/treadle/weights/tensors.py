@@ -13,8 +13,11 @@ import torch
 
 from treadle.config.json_file import Config
 from treadle.weights.checksum import matches
-from treadle.weights.formats import FORMATS, Weight, fp8, mxfp4
+from treadle.weights.formats import FORMATS, Int8Weight, Kept, Weight, fp8, mxfp4
+from treadle.weights.formats.blocks import BLOCK
+from treadle.weights.gguf.names import models_among
 from treadle.weights.manifest import Manifest
+from treadle.weights.prequantized import Method
 from treadle.weights.tensor_names import Piece, published
 from treadle_common.errors import UserError
 
@@ -30,6 +33,7 @@ DTYPES = {
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E8M0": torch.float8_e8m0fnu,
     "I64": torch.int64,
+    "I32": torch.int32,
     "I8": torch.int8,
     "U8": torch.uint8,
 }
@@ -46,7 +50,14 @@ def shard_names(folder: Path) -> list[str]:
     return names
 
 
+def _only_gguf(model: object, files: list[str]) -> UserError:
+    found = ", ".join(models_among(files))
+    return UserError(f"{model} holds GGUF files; name one by its path, or on the hub as owner/repo:TAG. It has {found}")
+
+
 def no_safetensors(model: object, files: list[str]) -> UserError:
+    if models_among(files):
+        return _only_gguf(model, files)
     if any(name.endswith((".bin", ".pt", ".pth", ".ckpt", ".pkl")) for name in files):
         return UserError(
             f"{model} has only pickled weights, which can run code when loaded; "
@@ -56,6 +67,8 @@ def no_safetensors(model: object, files: list[str]) -> UserError:
 
 
 def no_config(model: object, files: list[str]) -> UserError:
+    if models_among(files):
+        return _only_gguf(model, files)
     if any(name.startswith(("ckpt-0", "tensor00000_000")) for name in files):
         return UserError(
             f"{model} holds xAI's own Grok-1 files, which are pickles and can run code when loaded; "
@@ -67,17 +80,20 @@ def no_config(model: object, files: list[str]) -> UserError:
 
 
 def fp8_block(config: Config) -> tuple[int, int] | None:
-    """The size of the blocks that share a scale, in an FP8 checkpoint. Of the others, only MXFP4 is not refused."""
+    """The size of the blocks that share a scale, in an FP8 checkpoint. It refuses a method that Treadle lacks."""
     if "quantization_config" not in config:
         return None
     settings = config.section("quantization_config")
     method, block = settings.text("quant_method", "an unnamed method"), settings.items("weight_block_size", int)
-    if method.lower() == "mxfp4":
+    if method.lower() in ("mxfp4", "gptq", "awq", "compressed-tensors"):
         return None
     if method.lower() == "fp8" and not block:
         return _WHOLE
     if method.lower() != "fp8" or len(block) != 2 or min(block) < 1:
-        raise UserError(f"{config.where}: it is already quantised with {method}; use the unquantised or FP8 block one")
+        raise UserError(
+            f"{config.where}: it is already quantised with {method}; "
+            "use a copy in floats, FP8, GPTQ, AWQ, compressed-tensors or GGUF"
+        )
     return block[0], block[1]
 
 
@@ -92,13 +108,22 @@ class _Entry:
 class Tensors:
     """Every file's header is read at once, so that a truncated checkpoint is refused before any work is done."""
 
+    _method: Method | None = None
+
     def __init__(
-        self, folder: Path, manifest: Manifest | None, block: tuple[int, int] | None, model_type: str, rank: int = 0
+        self,
+        folder: Path,
+        manifest: Manifest | None,
+        block: tuple[int, int] | None,
+        model_type: str,
+        rank: int = 0,
+        method: Method | None = None,
     ) -> None:
         self.on_read: Callable[[int], object] = lambda size: None
         """Told the bytes of each tensor, the first time that it is read."""
         self.total_bytes = 0
         self._folder, self._manifest, self._block, self._rank = folder, manifest, block, rank
+        self._method = None if manifest else method
         self._entries: dict[str, _Entry] = {}
         self._seen: set[str] = set()
         self._checks: dict[str, concurrent.futures.Future[bool]] = {}
@@ -152,14 +177,12 @@ class Tensors:
         return tensor
 
     def floats(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
-        """Float32, bfloat16 or float16. FP8 and MXFP4 come times their scales."""
-        groups = (*shape[:-1], -(-shape[-1] // mxfp4.BLOCK))
-        if f"{name}_blocks" in self._entries:  # As gpt-oss has it.
-            values = self.read(f"{name}_blocks", (*groups, mxfp4.BLOCK // 2))
-            return mxfp4.dequantize(values, self.read(f"{name}_scales", groups), shape[-1])
-        if f"{name}_scale_inv" in self._entries and self.dtype(name) == torch.int8:  # As DeepSeek-V4 has it.
-            values = self.read(name, (*shape[:-1], groups[-1] * mxfp4.BLOCK // 2))
-            return mxfp4.dequantize(values, self.read(f"{name}_scale_inv", groups), shape[-1])
+        """Float32, bfloat16 or float16. Quantised weights come times their scales."""
+        if name.endswith(".weight") and (method := self._method_of(linear := name.removesuffix(".weight"))):
+            weight = method.weight(self, linear, shape)
+            return weight if isinstance(weight, torch.Tensor) else weight.restored(shape[-1])
+        if self._is_mxfp4(name):
+            return mxfp4.dequantize(*self._mxfp4(name, shape), shape[-1])
         tensor = self.read(name, shape)
         if tensor.dtype == torch.float8_e4m3fn and self._block == _WHOLE:
             if (scale := self.read(f"{name}_scale_inv")).numel() != 1:
@@ -168,7 +191,7 @@ class Tensors:
         if tensor.dtype == torch.float8_e4m3fn and self._block and len(shape) == 2:
             blocks = tuple(-(-size // block) for size, block in zip(shape, self._block, strict=True))
             return fp8.dequantize(tensor, self.read(f"{name}_scale_inv", blocks), self._block)
-        if tensor.itemsize == 1:
+        if tensor.itemsize == 1 or tensor.dtype == torch.int32 and self._method:
             raise self._wrong_dtype(name)
         return tensor
 
@@ -177,14 +200,41 @@ class Tensors:
         for format in FORMATS if self._manifest else ():
             if f"{linear}.weight_{format.name}" in self:
                 return format.read(self.read, linear, shape)
+        if method := self._method_of(linear):
+            return method.weight(self, linear, shape)
+        if self._is_mxfp4(f"{linear}.weight") and not shape[-1] % BLOCK:
+            return mxfp4.as_blocks(*self._mxfp4(f"{linear}.weight", shape))
         return self.floats(f"{linear}.weight", shape)
+
+    def kept(self, linear: str, shape: tuple[int, ...]) -> Kept | None:
+        """How a weight keeps the precision that another program gave it. None if that is for `--quant` to say."""
+        if method := self._method_of(linear):
+            return method.kept(self, linear, shape)
+        if self._is_mxfp4(f"{linear}.weight"):
+            return Kept("MXFP4", Int8Weight if shape[-1] % BLOCK else mxfp4.FORMAT)
+        return Kept("floats", None) if self._method else None
+
+    def _method_of(self, linear: str) -> Method | None:
+        return self._method if self._method and self._method.holds(self, linear) else None
+
+    def _is_mxfp4(self, name: str) -> bool:
+        return f"{name}_blocks" in self._entries or (
+            f"{name}_scale_inv" in self._entries and self.dtype(name) == torch.int8
+        )
+
+    def _mxfp4(self, name: str, shape: tuple[int, ...]) -> tuple[torch.Tensor, torch.Tensor]:
+        """Values and scales, by gpt-oss's names or by DeepSeek-V4's."""
+        groups = (*shape[:-1], -(-shape[-1] // BLOCK))
+        if f"{name}_blocks" in self._entries:
+            return self.read(f"{name}_blocks", (*groups, BLOCK // 2)), self.read(f"{name}_scales", groups)
+        return self.read(name, (*shape[:-1], groups[-1] * BLOCK // 2)), self.read(f"{name}_scale_inv", groups)
 
     def _is_sound(self, name: str, tensor: torch.Tensor) -> bool:
         return not self._manifest or matches(tensor, self._manifest.tensors.get(self._manifest.key(name, self._rank)))
 
     def _view(self, name: str) -> torch.Tensor:
         dtype, entry = self.dtype(name), self._entries[name]
-        data = _map(entry.path, entry.span)
+        data = map_bytes(entry.path, entry.span)
         return entry.piece.view((data.clone() if entry.span.start % dtype.itemsize else data).view(dtype))
 
     def _fault(self, symptom: str) -> UserError:
@@ -218,7 +268,7 @@ def _read_header(path: Path, model_type: str | None) -> dict[str, _Entry]:
     return entries
 
 
-def _map(path: Path, span: slice) -> torch.Tensor:
+def map_bytes(path: Path, span: slice) -> torch.Tensor:
     start, stop, _ = span.indices(path.stat().st_size)
     lead = start % mmap.ALLOCATIONGRANULARITY
     try:

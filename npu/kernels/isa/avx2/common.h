@@ -12,6 +12,10 @@ TREADLE_INLINE Vec Load(const Half* from) { return _mm256_cvtph_ps(Read<__m128i>
 TREADLE_INLINE BitVec LoadShorts(const void* from) { return (BitVec)_mm256_cvtepu16_epi32(Read<__m128i>(from)); }
 TREADLE_INLINE IntVec LoadBytePairs(const int8_t* from) { return (IntVec)_mm256_cvtepi8_epi16(Read<__m128i>(from)); }
 
+TREADLE_INLINE BitVec LookUp(const uint8_t (&table)[16], BitVec indices) {
+  return (BitVec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(Read<__m128i>(table)), (__m256i)indices);
+}
+
 // Packing works within 128 bits, so what it gives must be put back in order.
 TREADLE_INLINE IntVec PackShorts(IntVec first, IntVec second) {
   return (IntVec)_mm256_permute4x64_epi64(_mm256_packs_epi32((__m256i)first, (__m256i)second), 0b11'01'10'00);

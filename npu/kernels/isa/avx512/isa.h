@@ -36,6 +36,10 @@ TREADLE_INLINE BitVec LoadShorts(const void* from) {
 
 TREADLE_INLINE IntVec LoadBytePairs(const int8_t* from) { return (IntVec)_mm512_cvtepi8_epi16(Read<__m256i>(from)); }
 
+TREADLE_INLINE BitVec LookUp(const uint8_t (&table)[16], BitVec indices) {
+  return (BitVec)_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(kAllLanes, Read<__m128i>(table)), (__m512i)indices);
+}
+
 // Packing works within 128 bits, so what it gives must be put back in order.
 TREADLE_INLINE IntVec PackShorts(IntVec first, IntVec second) {
   const IntVec order = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};

@@ -30,6 +30,10 @@ TREADLE_INLINE Vec Load(const Half* from) { return vcvt_f32_f16(Read<float16x4_t
 TREADLE_INLINE BitVec LoadShorts(const void* from) { return (BitVec)vmovl_u16(Read<uint16x4_t>(from)); }
 TREADLE_INLINE IntVec LoadBytePairs(const int8_t* from) { return (IntVec)vmovl_s8(vld1_s8(from)); }
 
+TREADLE_INLINE BitVec LookUp(const uint8_t (&table)[16], BitVec indices) {
+  return (BitVec)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices);
+}
+
 TREADLE_INLINE IntVec PackShorts(IntVec first, IntVec second) {
   return (IntVec)vuzp1q_s16((int16x8_t)first, (int16x8_t)second);
 }

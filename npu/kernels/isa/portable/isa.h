@@ -43,6 +43,13 @@ TREADLE_INLINE IntVec LoadBytePairs(const int8_t* from) {
   return (IntVec) __builtin_convertvector(Read<EightBytes>(from), SignedShortVec);
 }
 
+TREADLE_INLINE BitVec LookUp(const uint8_t (&table)[16], BitVec indices) {
+  uint8_t bytes[sizeof indices];
+  Write(bytes, indices);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return Read<BitVec>(bytes);
+}
+
 TREADLE_INLINE IntVec PackShorts(IntVec first, IntVec second) {
   const FourShorts both[] = {__builtin_convertvector(first, FourShorts), __builtin_convertvector(second, FourShorts)};
   return Read<IntVec>(both);

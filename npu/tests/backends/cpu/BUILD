@@ -4,6 +4,7 @@ load("//npu/kernels:sources.bzl", "COMPILE_FLAGS", "INSTRUCTION_SETS")
 load("//tools/bazel:pytest.bzl", "pytest_test")
 
 KERNEL_TESTS = [
+    "test_blocks.py",
     "test_kernels.py",
     "test_sampling.py",
 ]

@@ -13,6 +13,7 @@
 #include <simde/arm/neon/mlal.h>
 #include <simde/arm/neon/movl.h>
 #include <simde/arm/neon/movn.h>
+#include <simde/arm/neon/qtbl.h>
 #include <simde/arm/neon/shrn_n.h>
 #include <simde/arm/neon/uzp1.h>
 

@@ -12,7 +12,8 @@ from treadle.backends.cpu.library import supported_instruction_sets
 HERE = Path(__file__).parent
 LIBRARIES = HERE / "sanitized"
 ALL_TESTS = f"""
-sys.exit(pytest.main(["-qxs", "-pno:cacheprovider", "{HERE}/test_kernels.py", "{HERE}/test_sampling.py"]))
+files = ["{HERE}/test_" + name + ".py" for name in ("blocks", "kernels", "sampling")]
+sys.exit(pytest.main(["-qxs", "-pno:cacheprovider", *files]))
 """
 EMULATED = """
 import sys, pytest

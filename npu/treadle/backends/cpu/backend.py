@@ -10,7 +10,7 @@ from treadle.backends.cpu import abi
 from treadle.backends.cpu.batch import CpuBatch
 from treadle.backends.cpu.library import TUNED
 from treadle.backends.cpu.memory import reserve
-from treadle.backends.cpu.packing import KERNELS, Packer
+from treadle.backends.cpu.packing import Packer, block_format, product
 from treadle.backends.cpu.recorder import Buffer, check_head, paging
 from treadle.backends.cpu.row_operators import RowOperators
 from treadle.backends.cpu.state_operators import StateOperators
@@ -69,8 +69,11 @@ class CpuBackend(RowOperators, StateOperators):
         if not isinstance(table, Matrix):
             return self._gather(batch.tokens, batch.token_ids, table, scale)
         out = Buffer(batch.tokens, self._buffers, (len(batch.token_ids), table.layout.inputs), torch.float32)
-        weight, signs = table.tensors["weight"][0], table.tensors["signs"]
-        self._emit(ops.gather_int8(batch.tokens, batch.token_ids, weight, signs, scale, out.data))
+        ids, weight = (batch.tokens, batch.token_ids), table.tensors["weight"][0]
+        if (format := block_format(table.layout)) is not None:
+            self._emit(ops.gather_blocks(*ids, format, weight, scale, out.data))
+        else:
+            self._emit(ops.gather_int8(*ids, weight, table.tensors["signs"], scale, out.data))
         return out
 
     def embed_positions(self, batch: CpuBatch, table: Tensor) -> Buffer:
@@ -179,7 +182,9 @@ class CpuBackend(RowOperators, StateOperators):
     def _inputs_for(self, matrix: Matrix, x: Buffer) -> Buffer:
         if not matrix.layout.format:
             return x
-        inputs = self._like(x, -(-matrix.layout.inputs // ops.GROUP), ops.INPUT_GROUP_BYTES, dtype=torch.uint8)
+        in_blocks = block_format(matrix.layout) is not None
+        group_bytes = ops.INPUT_BLOCKS_BYTES if in_blocks else ops.INPUT_GROUP_BYTES
+        inputs = self._like(x, -(-matrix.layout.inputs // ops.GROUP), group_bytes, dtype=torch.uint8)
         source: tuple[Tensor, Tensor | None, float, Tensor | None] = x.data, None, 0.0, None
         if self._last_norm and self._recording:
             call, before, norm = self._last_norm
@@ -187,8 +192,12 @@ class CpuBackend(RowOperators, StateOperators):
             if self._recording[-1] is call and call.tensors[-1] is x.data:
                 self._recording.pop()
                 source = before, norm.weight, norm.eps, x.data
-        for_int4 = matrix.layout.format is Int4Weight
-        self._emit(ops.quantize(x.count, *source, matrix.tensors["signs"], for_int4, inputs.data))
+        if in_blocks:
+            order = (matrix.sections or [matrix])[0].tensors.get("order")
+            self._emit(ops.quantize_blocks(x.count, *source, order, inputs.data))
+        else:
+            for_int4 = matrix.layout.format is Int4Weight
+            self._emit(ops.quantize(x.count, *source, matrix.tensors["signs"], for_int4, inputs.data))
         return inputs
 
     def _multiply(
@@ -199,13 +208,16 @@ class CpuBackend(RowOperators, StateOperators):
         bands: Tensor | None = None,
         sources: Buffer | None = None,
     ) -> Buffer:
-        layout, weight, bias = matrix.layout, matrix.tensors["weight"], matrix.tensors.get("bias")
+        layout, column = matrix.layout, 0
         out = residual or self._like(sources or inputs, layout.width)
         epilogue = _GATES[layout.gate] if layout.gate else ops.Epilogue.ADD if residual else ops.Epilogue.STORE
-        multiply = KERNELS[layout.format].multiply if layout.format else ops.linear_float
-        bias = None if bias is None else bias.view(layout.count, -1, ops.PANEL)
         experts = bands, sources.data if sources else None
-        self._emit(multiply(inputs.count, inputs.data, weight, bias, layout.scale, epilogue, *experts, out.data))
+        for section in matrix.sections or [matrix]:
+            weight, bias = section.tensors["weight"], section.tensors.get("bias")
+            bias = None if bias is None else bias.view(layout.count, -1, ops.PANEL)
+            multiply = product(section.layout, column)
+            self._emit(multiply(inputs.count, inputs.data, weight, bias, layout.scale, epilogue, *experts, out.data))
+            column += section.layout.width
         return out
 
     def _pages(self, cache: Cache[Heads | LatentHeads]) -> tuple[int, Tensor]:

@@ -1,5 +1,6 @@
 """Checkpoint weights to the layout that the kernels read, and each format's kernels."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,8 @@ from treadle.backends.cpu import abi
 from treadle.backends.cpu.library import Kernels
 from treadle.backends.cpu.memory import WeightArena
 from treadle.backends.operands import Layout, Matrix, Projection
-from treadle.weights.formats import Format, Int4Weight, Int8Weight, Quantized, Weight
+from treadle.weights.formats import Format, Int4Weight, Int8Weight, Rotated, Weight
+from treadle.weights.formats.blocks import BlockWeight
 from treadle.weights.formats.int8 import SIGNS, groups_in
 
 
@@ -36,7 +38,7 @@ def _to_int4(kernels: Kernels, weight: Tensor) -> Int4Weight:
 
 
 class FormatKernels(NamedTuple):
-    quantize_weights: Callable[[Kernels, Tensor], Quantized]
+    quantize_weights: Callable[[Kernels, Tensor], Rotated]
     """The format's `quantize`, many times faster."""
     panel_shape: Callable[[int], tuple[int, ...]]
     """In bytes, for that many groups."""
@@ -60,8 +62,19 @@ KERNELS: dict[Format, FormatKernels] = {
 }
 
 
+def block_format(layout: Layout) -> ops.BlockFormat | None:
+    return ops.BlockFormat[layout.format.name] if layout.format and issubclass(layout.format, BlockWeight) else None
+
+
+def product(layout: Layout, first_column: int) -> Callable[..., abi.Call]:
+    """Only a section of a matrix has a `first_column` but 0."""
+    if (format := block_format(layout)) is not None:
+        return functools.partial(ops.linear_blocks, format, first_column)
+    return KERNELS[layout.format].multiply if layout.format else ops.linear_float
+
+
 class Packer:
-    """Makes a matrix's tensors: `weight`, with `signs` if it is quantised, and `bias` if it has one."""
+    """Makes a matrix's tensors: `weight`, with `signs` if it is rotated, and `order` and `bias` if it has them."""
 
     def __init__(self, kernels: Kernels, dtype: torch.dtype) -> None:
         self._kernels, self._dtype, self._arena = kernels, dtype, WeightArena()
@@ -98,7 +111,11 @@ class Packer:
         panels = -(-sum(layout.outputs) // (ops.PANEL * ops.BLOCK_PANELS)) * ops.BLOCK_PANELS
         weights: list[Any] = [projection.weight for projection in projections]
         tensors = {}
-        if layout.format:
+        if layout.format and issubclass(layout.format, BlockWeight):
+            spans = layout.inputs // layout.format.block, int(layout.format.bytes_per_weight * layout.format.block)
+            tensors["weight"] = self._take((layout.count, panels, spans[0], spans[1] * ops.PANEL), torch.uint8)
+            tensors |= {} if weights[0].order is None else {"order": weights[0].order}
+        elif layout.format:
             panel = KERNELS[layout.format].panel_shape(groups_in(layout.inputs))
             tensors["weight"] = self._take((layout.count, panels, *panel), torch.uint8)
             tensors["signs"] = SIGNS if isinstance(weights[0], Tensor) else weights[0].signs
@@ -118,4 +135,6 @@ class Packer:
             if format is Int8Weight:  # In one pass, since every start from a Hugging Face folder waits for it.
                 return ops.quantize_and_pack(weight, SIGNS, row, interleave, out)
             weight = KERNELS[format].quantize_weights(self._kernels, weight)
+        if isinstance(weight, BlockWeight):
+            return ops.pack_blocks(ops.BlockFormat[weight.name], weight.spans.contiguous(), row, interleave, out)
         return KERNELS[type(weight)].pack(weight, row, interleave, out)

@@ -5,13 +5,25 @@ from typing import NamedTuple
 from torch import Tensor
 
 from treadle.weights.formats.int4 import Int4Weight
-from treadle.weights.formats.int8 import Int8Weight
-from treadle.weights.formats.quantized import Format, Quantized
+from treadle.weights.formats.int8 import Int8Weight, Rotated
+from treadle.weights.formats.quantized import Format, Kept, Quantized
 
-__all__ = ["FORMATS", "SCHEMES", "Format", "Int4Weight", "Int8Weight", "Quantized", "Scheme", "Weight"]
+__all__ = [
+    "FORMATS",
+    "SCHEMES",
+    "Format",
+    "Int4Weight",
+    "Int8Weight",
+    "Kept",
+    "Quantized",
+    "Rotated",
+    "Scheme",
+    "Weight",
+]
 
 Weight = Tensor | Quantized
-FORMATS: tuple[Format, ...] = (Int8Weight, Int4Weight)
+FORMATS: tuple[type[Rotated], ...] = (Int8Weight, Int4Weight)
+"""Treadle's own, which it rounds to and stores. Those of other programs are in blocks.py."""
 
 
 class Scheme(NamedTuple):

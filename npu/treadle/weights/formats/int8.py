@@ -29,11 +29,23 @@ _RUN = 16
 
 @dataclass(frozen=True)
 class Rotated(Quantized):
-    """A format whose weights are rotated, and meet int8 inputs."""
+    """One of Treadle's own formats. A checkpoint that holds `X.weight` so has a tensor `X.weight_<name>`."""
 
     block = GROUP
     signs: torch.Tensor
     """Of the rotation, `[GROUP]`."""
+
+    @classmethod
+    @abc.abstractmethod
+    def quantize(cls, weights: torch.Tensor) -> Self: ...
+
+    @classmethod
+    @abc.abstractmethod
+    def read(cls, read: Read, linear: str, shape: tuple[int, ...]) -> Self: ...
+
+    @abc.abstractmethod
+    def stored(self, linear: str) -> dict[str, torch.Tensor]:
+        """What `read` reads. A tensor that several matrices share has the same name from each."""
 
     @abc.abstractmethod
     def rotated(self) -> torch.Tensor:
@@ -43,7 +55,7 @@ class Rotated(Quantized):
         return unrotate(self.rotated(), self.signs, width)
 
     def multiply(self, inputs: torch.Tensor) -> torch.Tensor:
-        """The inputs' float32 scales also bound the sum of each pair."""
+        """`inputs @ weights.T`, as the CPU kernels round it. The inputs' scales also bound the sum of each pair."""
         groups = rotate(inputs, self.signs)
         pair_sums = groups.unflatten(-1, (-1, 2)).sum(-1)
         scales = _scales(groups, torch.cat([groups, pair_sums], dim=-1).abs(), _MOST_INPUT_NORM)

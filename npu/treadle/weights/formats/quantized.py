@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from torch import Tensor
 
@@ -13,24 +13,12 @@ Read = Callable[[str, tuple[int, ...]], Tensor]
 
 @dataclass(frozen=True)
 class Quantized(abc.ABC):
-    """Weights `[..., rows, width]`. A checkpoint that holds `X.weight` so has a tensor `X.weight_<name>`."""
+    """Weights `[..., rows, width]`."""
 
     name: ClassVar[str]
     bytes_per_weight: ClassVar[float]
     block: ClassVar[int]
     """Columns can be cut only at its multiples."""
-
-    @classmethod
-    @abc.abstractmethod
-    def quantize(cls, weights: Tensor) -> Self: ...
-
-    @classmethod
-    @abc.abstractmethod
-    def read(cls, read: Read, linear: str, shape: tuple[int, ...]) -> Self: ...
-
-    @abc.abstractmethod
-    def stored(self, linear: str) -> dict[str, Tensor]:
-        """What `read` reads. A tensor that several matrices share has the same name from each."""
 
     @abc.abstractmethod
     def __getitem__(self, rows: Any) -> Self: ...
@@ -42,9 +30,15 @@ class Quantized(abc.ABC):
     def restored(self, width: int) -> Tensor:
         """Float32 `[..., rows, width]`."""
 
-    @abc.abstractmethod
-    def multiply(self, inputs: Tensor) -> Tensor:
-        """`inputs @ weights.T`, rounded as the CPU kernels round it."""
-
 
 Format = type[Quantized]
+
+
+class Kept(NamedTuple):
+    """How a file holds a weight that is to keep its precision."""
+
+    name: str
+    format: Format | None
+    """None is floats. For a type that has no kernels, it is the format that stands in."""
+    order: int = 0
+    """Tells apart the orders in which columns are stored. 0 is their own."""

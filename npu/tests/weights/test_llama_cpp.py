@@ -1,0 +1,138 @@
+"""Against llama.cpp's own vocabularies and converter. TREADLE_LLAMA_CPP names the folder of its source."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from npu.tests import tiny
+from treadle import LLM
+from treadle.text.gguf_vocabulary import tokenizer_files
+from treadle.text.tokenizer import load_tokenizer
+from treadle.weights.gguf.architectures import ARCHITECTURES
+from treadle.weights.gguf.header import read_header
+
+SOURCE = Path(os.environ.get("TREADLE_LLAMA_CPP", ""))
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif("TREADLE_LLAMA_CPP" not in os.environ, reason="TREADLE_LLAMA_CPP names no folder"),
+]
+
+VOCABULARIES = (
+    "command-r deepseek-coder deepseek-llm gemma-4 gpt-2 llama-bpe llama-spm mpt phi-3 qwen2 qwen35 refact starcoder"
+)
+SEPARATOR = "\n__ggml_vocab_test__\n"
+WIDE = {"hidden_size": 192, "intermediate_size": 64, "head_dim": 32, "rope_theta": 500.0}
+EXPERTS = {"moe_intermediate_size": 32}
+DELTA_NET = {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "linear_conv_kernel_dim": 4, "rope_theta": None}
+DELTA_NET |= {"rope_parameters": {"rope_type": "default", "rope_theta": 1000.0, "partial_rotary_factor": 0.25}}
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+# What GGUF has no key for is set to what llama.cpp takes it to be.
+MODELS = {
+    "llama": {"rope_scaling": {"rope_type": "llama3", **LLAMA3}},
+    "mistral": {"sliding_window": None},
+    "mixtral": {},
+    "ministral3": {"rope_theta": None},
+    "qwen2": {"use_sliding_window": False, "rope_scaling": tiny.YARN},
+    "qwen3": {},
+    "qwen3_moe": EXPERTS | {"mlp_only_layers": [], "norm_topk_prob": True},
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_5_moe_text": DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 64, "partial_rotary_factor": 0.25},
+    "granite": {},
+    "granitemoe": {},
+    "gemma2": {"query_pre_attn_scalar": 32, "rope_theta": 1e4, "tie_word_embeddings": True},
+    "gemma3_text": {
+        "query_pre_attn_scalar": 32,
+        "sliding_window_pattern": 6,
+        "num_hidden_layers": 6,
+        "vocab_size": 257,
+        "rope_local_base_freq": 1e4,
+    },
+    "phi3": {"rope_scaling": {"type": "longrope", "short_factor": [1.0] * 8, "long_factor": [1.5, 3.0] * 4}},
+    "smollm3": {"use_sliding_window": False, "tie_word_embeddings": True},
+    "gpt_oss": {"swiglu_limit": 7.0, "rope_scaling": tiny.YARN | {"truncate": False}},
+    "gpt2": {"n_embd": 192, "n_inner": 768, "n_ctx": 512, "layer_norm_epsilon": 1e-5},
+    "lfm2": {
+        "layer_types": ["conv", "full_attention", "conv"],
+        **{"conv_L_cache": 3, "norm_eps": 1e-5, "conv_bias": False, "block_ff_dim": 96, "block_multiple_of": 32},
+        **{"block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 1.0},
+    },
+    "glm4_moe": EXPERTS | {"n_shared_experts": 1, "first_k_dense_replace": 1, "partial_rotary_factor": 0.5},
+    "minimax_m2": {"rotary_dim": 16},
+}
+# The converter knows a tokenizer by a checksum, so it is told what the tests' own is.
+CONVERT = """
+import pathlib, sys, traceback
+import conversion, gguf
+from conversion.base import ModelBase, TextModel, ModelType, get_model_architecture
+TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
+for folder in map(pathlib.Path, sys.argv[1:]):
+    for kind in ("ALL_F32", "MOSTLY_Q8_0"):
+        try:
+            config = ModelBase.load_hparams(folder, False)
+            own = conversion.get_model_class(get_model_architecture(config, ModelType.TEXT))
+            own.set_vocab, own.no_mtp = TextModel._set_vocab_gpt2, True
+            model = own(folder, gguf.LlamaFileType[kind], folder / f"{kind}.gguf", eager=True)
+            count = model.find_hparam(["num_local_experts", "num_experts", "n_routed_experts"], True)
+            if count and kind != "ALL_F32":  # All experts run, or rounding would change which do.
+                model.hparams["num_experts_per_tok"] = count
+                model.hparams |= {"topk_group": config["n_group"]} if "n_group" in config else {}
+            model.write()
+        except Exception:
+            (folder / "error").write_text(traceback.format_exc())
+"""
+
+
+@pytest.mark.parametrize("name", VOCABULARIES.split())
+def test_a_real_vocabulary(tmp_path, name):
+    file = SOURCE / f"models/ggml-vocab-{name}.gguf"
+    for own, text in tokenizer_files(read_header(file).keys).items():
+        (tmp_path / own).write_text(text)
+    tokenizer = load_tokenizer(tmp_path, None)
+    texts = Path(f"{file}.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
+    expected = [list(map(int, line.split())) for line in Path(f"{file}.out").read_text().splitlines()]
+    assert len(texts) > 40
+    assert [tokenizer.encode(text, add_special_tokens=False) for text in texts] == expected
+    assert [tokenizer.decode(ids) for ids in expected] == texts
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    root = tmp_path_factory.mktemp("converted")
+    for family, changes in MODELS.items():
+        folder = tiny.write_model(root / family, family, **WIDE | changes)
+        (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(
+            json.dumps({k: v for k, v in config.items() if v is not None or k == "sliding_window"})
+        )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(SOURCE), str(SOURCE / "gguf-py"), *sys.path])}
+    subprocess.run(
+        [sys.executable, "-B", "-c", CONVERT, *(root / each for each in MODELS)], env=environment, check=True
+    )
+    return root
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_a_converted_family_gives_the_logits_of_its_source(converted, family, monkeypatch, caplog):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(converted))
+    folder, ids = converted / family, [each % 257 for each in tiny.tokens(60)]
+    assert not (folder / "error").exists(), (folder / "error").read_text()
+    source, whole, rounded = (
+        LLM(folder / each, quant="none", dtype="float32").logits(ids)
+        for each in ("", "ALL_F32.gguf", "MOSTLY_Q8_0.gguf")
+    )
+    torch.testing.assert_close(whole, source, atol=2e-4, rtol=0)
+    native, as_int8 = (LLM(folder / "MOSTLY_Q8_0.gguf", quant=each).logits(ids) - rounded for each in ("auto", "int8"))
+    assert native.norm() < 0.8 * as_int8.norm()
+    assert "not acted on" not in caplog.text
+    assert "int8" not in caplog.text
+
+
+def test_every_architecture_is_among_them(converted):
+    files = converted.glob("*/ALL_F32.gguf")
+    assert {read_header(file).keys.text("general.architecture") for file in files} == set(ARCHITECTURES)

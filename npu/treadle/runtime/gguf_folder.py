@@ -1,0 +1,43 @@
+"""The small files of a Hugging Face folder, made once from a GGUF file's keys and kept in the user's cache."""
+
+import atexit
+import contextlib
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import xxhash
+
+from treadle.config.json_file import Config
+from treadle.text.gguf_vocabulary import tokenizer_files
+from treadle.weights.gguf.header import Header
+
+_VERSION = 1
+"""Raise it whenever the same keys would give other tokenizer files."""
+
+
+def small_files(header: Header, config: Config) -> Path:
+    """The folder is named by what it was made from, so it is never stale. With no cache it is made anew each time."""
+    config_text = json.dumps(config.values)
+    name = f"v{_VERSION}-{xxhash.xxh3_128_hexdigest((header.digest + config_text).encode())}"
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "treadle", "gguf")
+    if os.path.isfile(cache / name / "config.json"):
+        return cache / name
+    files = tokenizer_files(header.keys) | {"config.json": config_text}
+    with contextlib.suppress(OSError):
+        return _write(files, cache / name)
+    scratch = Path(tempfile.mkdtemp(prefix="treadle-"))
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    return _write(files, scratch)
+
+
+def _write(files: dict[str, str], folder: Path) -> Path:
+    """Other ranks may be writing the same. Each file appears whole, and the last says that all are there."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, text in files.items():
+        partial = folder / f".{name}.{os.urandom(4).hex()}"
+        partial.write_text(text)
+        partial.replace(folder / name)
+    return folder

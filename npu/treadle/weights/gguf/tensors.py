@@ -1,0 +1,180 @@
+"""A GGUF file's tensors, under the names and in the order that they had before they were converted."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import gguf
+import torch
+from torch import Tensor
+
+from treadle.weights.formats import Int8Weight, Kept, Weight
+from treadle.weights.formats.blocks import GGUF_FORMATS, dequantize
+from treadle.weights.gguf.architectures import ARCHITECTURES, architecture_of, read_config
+from treadle.weights.gguf.header import Entry, Header
+from treadle.weights.tensors import DTYPES, Tensors, map_bytes
+from treadle_common.errors import UserError
+
+_FLOATS = "F32", "BF16", "F16"
+_EXPERT = re.compile(r"(?<=\.experts)\.(\d+)")
+# What newer files of Qwen3.5 hold one after the other.
+_JOINED = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
+# To the names that the `gguf` package maps.
+_RESPELT = {
+    r"block_sparse_moe\.experts\.(w\d)": r"feed_forward.experts.\1",
+    r"^model\.(?=layers\.\d+\.feed_forward\.experts)": "",
+    r"\.dt_bias$": ".dt_proj.bias",
+    r"\.e_score_correction_bias$": ".e_score_correction.bias",
+    r"\.sinks$": ".sinks.weight",
+}
+
+
+class GgufTensors(Tensors):
+    def __init__(self, header: Header) -> None:
+        self.on_read, self._manifest = lambda size: None, None
+        self._header, self._claimed, self._counted = header, set[str](), set[tuple[str, int]]()
+        self.total_bytes = sum(entry.span.stop - entry.span.start for entry in header.tensors.values())
+        self.config = read_config(header, self._factors)
+        self._header = replace(header, tensors=dict(self._unjoined(header)))
+        self._architecture = ARCHITECTURES[name := architecture_of(header)]
+        (known,) = (each for each, own in gguf.MODEL_ARCH_NAMES.items() if own == name)
+        self._names = gguf.get_tensor_name_map(known, self.config.size("num_hidden_layers"))
+
+    def __contains__(self, name: str) -> bool:
+        return all(each in self._header.tensors for each in self._stored_names(name))
+
+    def holds(self, linear: str) -> bool:
+        return f"{linear}.weight" in self
+
+    def dtype(self, name: str) -> torch.dtype:
+        """Of the matrices. Quantised ones count as FP8, which also has to be widened to be used as floats."""
+        types = {entry.type for own, entry in self._header.tensors.items() if own.endswith("attn_output.weight")}
+        return DTYPES[types.pop()] if len(types) == 1 and types <= {*_FLOATS} else torch.float8_e4m3fn
+
+    def check_all_used(self, names: Iterable[str]) -> None:
+        """A tensor that the model has no place for means other arithmetic. An MTP layer can be left out."""
+        used = self._claimed | {each for name in names for each in self._stored_names(name)}
+        for name in self._header.tensors.keys() - used:
+            layer = re.match(r"blk\.(\d{1,9})\.", name)
+            if not (layer and int(layer[1]) >= self.config.size("num_hidden_layers")):
+                model_type = self.config.text("model_type")
+                raise UserError(f"{self._header.path} has the tensor {name}, which Treadle's {model_type} does not use")
+
+    def kept(self, linear: str, shape: tuple[int, ...]) -> Kept:
+        types = sorted({entry.type for entry in self._entries_of(f"{linear}.weight", shape)})
+        if set(types) <= {*_FLOATS}:
+            return Kept(types[0], None)
+        is_ordered = self._columns(f"{linear}.weight") is not None
+        return Kept(name := " with ".join(types), GGUF_FORMATS.get(name, Int8Weight), order=int(is_ordered))
+
+    def weight(self, linear: str, shape: tuple[int, ...]) -> Weight:
+        name = f"{linear}.weight"
+        entries = self._entries_of(name, shape)
+        if len({entry.type for entry in entries}) > 1 or not (format := GGUF_FORMATS.get(entries[0].type)):
+            return self.floats(name, shape)
+        spans = self._joined(name, [self._bytes(entry) for entry in entries])
+        columns = self._columns(name)
+        return format(torch.unflatten(spans, -1, (-1, format.stored_bytes)), None if columns is None else columns.int())
+
+    def floats(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        tensor = self._joined(name, [self._decoded(entry) for entry in self._entries_of(name, shape)]).reshape(shape)
+        if (columns := self._columns(name)) is not None:
+            tensor = tensor[:, columns.argsort()]
+        if name.endswith(".A_log"):
+            return tensor.float().neg().log()
+        is_shifted = self._architecture.shifts_norms and name.endswith("norm.weight") and ".linear_attn." not in name
+        return tensor.float() - 1 if is_shifted else tensor
+
+    def _unjoined(self, header: Header) -> Iterator[tuple[str, Entry]]:
+        for name, entry in header.tensors.items():
+            if (
+                not (match := re.fullmatch(rf"(blk\.\d+)\.({'|'.join(_JOINED)})\.weight", name))
+                or len(entry.shape) != 2
+            ):
+                yield name, entry
+                continue
+            (rows, width), start, end = entry.shape, entry.span.start, entry.span.stop
+            first = rows // 2
+            if match[2] == "attn_qkv_gate":
+                first = rows - self.config.size("linear_num_value_heads") * self.config.size("linear_value_head_dim")
+            cut = start + (end - start) // rows * first
+            pieces = (first, slice(start, cut)), (rows - first, slice(cut, end))
+            for part, (count, span) in zip(_JOINED[match[2]], pieces, strict=True):
+                yield f"{match[1]}.{part}.weight", replace(entry, shape=(count, width), span=span)
+
+    def _factors(self, name: str) -> list[float]:
+        if name not in self._header.tensors:
+            raise UserError(f"{self._header.path} lacks the tensor {name}")
+        self._claimed.add(name)
+        return self._decoded(self._header.tensors[name]).flatten().tolist()
+
+    def _stored_names(self, name: str) -> list[str]:
+        """Granite's gates and up projections, which are one tensor, are two here."""
+        if match := re.fullmatch(r"model\.layers\.(\d+)\.block_sparse_moe\.input_linear\.weight", name):
+            return [f"blk.{match[1]}.ffn_{part}_exps.weight" for part in ("gate", "up")]
+        name = _EXPERT.sub("", name)
+        for pattern, replacement in _RESPELT.items():
+            name = re.sub(pattern, replacement, name)
+        return [self._names.get_name(name, try_suffixes=(".weight", ".bias")) or name]
+
+    def _entries_of(self, name: str, shape: tuple[int, ...]) -> list[Entry]:
+        entries, names, expert = [], self._stored_names(name), _EXPERT.search(name)
+        wanted = (*shape[:-2], shape[-2] // len(names), shape[-1]) if len(names) > 1 else shape
+        wanted = (self.config.size("num_local_experts"), *wanted) if expert else wanted
+        for stored in names:
+            if not (entry := self._header.tensors.get(stored)):
+                raise UserError(f"{self._header.path} lacks the tensor {stored}, which its keys call for")
+            if [size for size in entry.shape if size > 1] != [size for size in wanted if size > 1]:
+                raise UserError(
+                    f"{entry.path}: {stored} has shape {list(entry.shape)}, but its keys imply {list(wanted)}"
+                )
+            if expert:
+                size = (entry.span.stop - entry.span.start) // wanted[0]
+                start = entry.span.start + int(expert[1]) * size
+                entry = replace(entry, shape=entry.shape[1:], span=slice(start, start + size))
+            entries.append(entry)
+        return entries
+
+    def _bytes(self, entry: Entry) -> Tensor:
+        data = map_bytes(entry.path, entry.span)
+        if (place := (entry.path.name, entry.span.start)) not in self._counted:
+            self._counted.add(place)
+            self.on_read(data.nbytes)
+        return (data.clone() if entry.span.start % 4 and entry.type in _FLOATS else data).view(*entry.shape[:-1], -1)
+
+    def _decoded(self, entry: Entry) -> Tensor:
+        if entry.type in _FLOATS:
+            return self._bytes(entry).view(DTYPES[entry.type])
+        try:
+            return dequantize(self._bytes(entry), entry.type)
+        except NotImplementedError as error:
+            raise UserError(f"{entry.path} has {entry.type} weights, which the gguf package cannot read") from error
+
+    def _joined(self, name: str, parts: list[Tensor]) -> Tensor:
+        whole = torch.cat(parts, -2) if len(parts) > 1 else parts[0]
+        rows = self._rows(name, len(whole))
+        return whole if rows is None else whole.index_select(0, rows.argsort())
+
+    def _rows(self, name: str, count: int) -> Tensor | None:
+        """Where each stored row came from, if the converter moved them."""
+        if self._architecture.pairs_rope and re.search(r"\.[qk]_proj\.", name):
+            return torch.arange(count, device="cpu").view(-1, 2, self.config.size("head_dim") // 2).mT.flatten()
+        if re.search(r"linear_attn\.(in_proj_[zab]\.|A_log|dt_bias)", name):
+            return self._value_heads(count)
+        if re.search(r"linear_attn\.(in_proj_qkv|conv1d)", name):
+            first = 2 * self.config.size("linear_num_key_heads") * self.config.size("linear_key_head_dim")
+            return torch.cat([torch.arange(first, device="cpu"), first + self._value_heads(count - first)])
+        return None
+
+    def _columns(self, name: str) -> Tensor | None:
+        """As `_rows`."""
+        if not name.endswith("linear_attn.out_proj.weight"):
+            return None
+        heads = self.config.size("linear_num_value_heads")
+        is_moved = heads != self.config.size("linear_num_key_heads")
+        return self._value_heads(heads * self.config.size("linear_value_head_dim")) if is_moved else None
+
+    def _value_heads(self, count: int) -> Tensor:
+        """In the file, the first of each key head's value heads come first."""
+        keys, heads = (self.config.size(f"linear_num_{kind}_heads") for kind in ("key", "value"))
+        return torch.arange(count, device="cpu").view(keys, heads // keys, -1).transpose(0, 1).flatten()
