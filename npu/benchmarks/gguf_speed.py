@@ -4,7 +4,7 @@ import functools
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from treadle.bench.llama_cpp import LlamaCpp
@@ -33,19 +33,30 @@ class Flags:
     threads: int | None = flag("For both programs. Default: the cores allowed.", default=None, minimum=1)
     prompt_tokens: int = flag("In a prefill.", default=512, minimum=1)
     new_tokens: int = flag("In a decode.", default=64, minimum=1)
+    lora: str | None = flag("An adapter for every file, whose cost to decoding is shown too.", default=None)
     rounds: int = flag("How often the programs take turns; the median counts.", default=3, minimum=1)
 
 
 def main(argv: list[str]) -> None:
     flags = command.parse(Flags, argv, "gguf_speed --peer FOLDER --gguf FILE [flags]")
-    print("| File | Prefill | llama.cpp | Ratio | Decode | llama.cpp | Ratio | First token |\n|---|" + "--:|" * 7)
+    names = [
+        "Prefill",
+        "llama.cpp",
+        "Ratio",
+        "Decode",
+        "llama.cpp",
+        "Ratio",
+        "First token",
+        *["LoRA's cost"] * bool(flags.lora),
+    ]
+    print(f"| File | {' | '.join(names)} |\n|---|" + "--:|" * len(names))
     for file in map(Path, flags.gguf):
         print(f"| {file.stem} | {' | '.join(_measure(file, flags))} |", flush=True)
 
 
 def _measure(file: Path, flags: Flags) -> list[str]:
     context = max(flags.prompt_tokens, flags.new_tokens) + 1
-    runtime = Runtime(resolve(Options(model=file, threads=flags.threads, max_context=context)))
+    runtime = Runtime(resolve(options := Options(model=file, threads=flags.threads, max_context=context)))
     ours, threads, cells = Workloads(runtime), runtime.placement.threads, []
     theirs = LlamaCpp.find(flags.peer, file, threads)
     for own, peer in [
@@ -57,7 +68,18 @@ def _measure(file: Path, flags: Flags) -> list[str]:
         cells += [f"{speed:.1f}", f"{peer_speed:.1f}", f"{speed / peer_speed:.2f}"]
     first_token = [sys.executable, "-c", _FIRST_TOKEN, str(file), str(threads)]
     (seconds,) = in_turns(flags.rounds, lambda: [float(subprocess.check_output(first_token))], on_round=lambda: None)
-    return [*cells, f"{seconds:.2f} s"]
+    cells.append(f"{seconds:.2f} s")
+    if flags.lora:
+        adapted = Workloads(Runtime(resolve(replace(options, lora=[f"own={flags.lora}"]))))
+        runs = (
+            functools.partial(each.decode, flags.new_tokens, adapter=name)
+            for each, name in [(ours, None), (adapted, "own")]
+        )
+        plain, slowed = in_turns(
+            flags.rounds, *(functools.partial(_listed, run) for run in runs), on_round=lambda: None
+        )
+        cells.append(f"{1 - slowed / plain:.1%}")
+    return cells
 
 
 def _listed(run: Callable[[], float]) -> list[float]:

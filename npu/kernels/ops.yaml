@@ -22,6 +22,7 @@ constants:
   INT4_GROUP_BYTES: 544 # sizeof(Int4Group)
   BLOCK: 32 # Weights of a row that other programs' formats store together.
   INPUT_BLOCKS_BYTES: 104 # Of the two InputBlocks that a group of inputs makes.
+  RANK_STEP: 4 # An adapter's rank is padded to a multiple of this.
   MOST_HEAD_DIM: 512 # Kernels keep a head's values on the stack.
   MOST_KEY_DIM: 1024 # And its keys.
   MOST_TAPS: 16 # And a convolution's inputs.
@@ -387,6 +388,34 @@ ops:
       - sources is not None or input_rows == capacity
       - panels % BLOCK_PANELS == 0 and (bands is not None or matrices == 1)
       - first_column == 0 or 0 < first_column <= width - panels * PANEL
+
+  - name: lora_shrink
+    doc: Multiplies each row by the weight of its adapter, numbered from 1. A row whose adapter is 0 is skipped.
+    args:
+      rows: i32[1]
+      adapters: i32[capacity]
+      x: f32[capacity, depth]
+      weight: floats[count, ranks, depth]
+      out: mut f32[capacity, ranks]
+    require:
+      - ranks % RANK_STEP == 0
+
+  - name: lora_expand
+    doc: >
+      Adds to `base` the product of rows from lora_shrink and their adapters' weights, and then applies the epilogue.
+      `layers` says which stretch of `shrunk` each output meets, and `bounds` has each panel's first and last.
+    args:
+      rows: i32[1]
+      adapters: i32[capacity]
+      base: f32[capacity, panels, PANEL]
+      shrunk: f32[capacity, ranks]
+      weight: floats[count, panels, rank, PANEL]
+      layers: f32[panels, PANEL]
+      bounds: i32[panels, 2]
+      epilogue: Epilogue
+      out: mut f32[capacity, width]
+    require:
+      - rank % RANK_STEP == 0 and ranks % rank == 0 and panels % BLOCK_PANELS == 0
 
   - name: linear_heads
     doc: Multiplies the first `depth` values of each head by that head's own matrix.

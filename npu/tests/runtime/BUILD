@@ -15,6 +15,18 @@ pytest_test(
     ],
 )
 
+pytest_test(
+    name = "lora_test",
+    srcs = ["test_lora.py"],
+    slow = True,
+    deps = [
+        "//npu:cli",
+        "//npu/tests:gguf_files",
+        "//npu/tests:tiny",
+        "//npu/tests/server:served",
+    ],
+)
+
 # Outside the sandbox, so that it can download the model into the user's cache.
 pytest_test(
     name = "agent_test",

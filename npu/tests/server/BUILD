@@ -9,7 +9,10 @@ py_library(
         "parrot.py",
         "served.py",
     ],
-    visibility = ["//npu/tests/bench:__pkg__"],
+    visibility = [
+        "//npu/tests/bench:__pkg__",
+        "//npu/tests/runtime:__pkg__",
+    ],
     deps = [
         "//npu:cli",
         "//npu/tests:tiny",

@@ -22,6 +22,7 @@ from treadle.backends.operands import (
     Heads,
     LatentHeads,
     Layout,
+    LowRank,
     Matrix,
     Norm,
     OwnCacheSpec,
@@ -97,6 +98,10 @@ class Backend(abc.ABC, Generic[R, B]):
     def adopt(self, matrix: Matrix) -> Matrix:
         """An engine's matrix, where the backend wants it."""
         return matrix
+
+    def adapted(self, matrix: Matrix, update: LowRank) -> Matrix:
+        """For `linear`, which then adds to each row what its chunk's adapter gives."""
+        raise NotImplementedError
 
     def cache(self, spec: C) -> Cache[C]:
         group, count = list(self.limits.blocks).index(spec.state), self.limits.blocks[spec.state] + 1

@@ -1,6 +1,7 @@
 """What the operators take."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Literal, Protocol, TypeVar
 
@@ -77,6 +78,20 @@ class Matrix:
     """In the backend's own arrangement. An engine stores them as they are."""
     sections: "tuple[Matrix, ...]" = field(default=(), kw_only=True)
     """In place of tensors, if its projections differ in format: matrices whose outputs lie side by side."""
+    adapters: dict[str, Tensor] = field(default_factory=dict, kw_only=True)
+    """A `LowRank`, in the backend's own arrangement."""
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """What each LoRA adapter adds to a matrix's scaled product. Zeros pad those of a lower rank."""
+
+    down: Tensor
+    """`[adapters, layers, rank, inputs]`"""
+    ups: Sequence[Tensor]
+    """`[adapters, outputs, rank]` for each projection."""
+    layers: Sequence[int]
+    """The one of `down` that each projection follows."""
 
 
 Table = Tensor | Matrix

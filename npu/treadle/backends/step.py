@@ -69,6 +69,8 @@ class Chunk(NamedTuple):
     draws: Sequence[Draw | None] = ()
     """One for each of the last tokens, whose output is wanted: how to draw from it, or None for the logits."""
     replica: int = 0
+    adapter: int = 0
+    """Its LoRA adapter, numbered from 1."""
 
 
 class Step:
@@ -82,7 +84,7 @@ class Step:
         self.draws: list[Draw | None] = []
         self.bounds = [0]
         """Chunk `i` has the rows from `bounds[i]` to `bounds[i + 1]`."""
-        for token_ids, start, _, draws, _ in chunks:
+        for token_ids, start, _, draws, _, _ in chunks:
             self.token_ids += token_ids
             self.positions += range(start, start + len(token_ids))
             self.bounds.append(end := len(self.token_ids))

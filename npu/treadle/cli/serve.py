@@ -53,7 +53,11 @@ def run(argv: list[str]) -> None:
     from treadle.server.lifetime import Server, listen  # Only now, since only the first rank serves.
 
     config = Config(
-        names=(flags.served_model_name or runtime.source.name, os.fspath(runtime.settings.model)),
+        names=(
+            flags.served_model_name or runtime.source.name,
+            os.fspath(runtime.settings.model),
+            *filter(None, runtime.settings.adapters),
+        ),
         api_key=api_key,
         cors_origins=origins,
         max_body_bytes=flags.max_body_bytes,

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -63,11 +63,17 @@ class Options(SourceOptions):
     next_n: int | None = flag("Most drafts in a request's step. Default: 0.", default=None, minimum=0, maximum=64)
     drafter: DrafterName = flag("auto is the draft model, else the MTP layer, else lookup.", default="auto")
     draft_model_path: PathLike | None = flag("A smaller model that drafts.", default=None, metavar="NAME_OR_FOLDER")
+    lora: Sequence[str] = flag("A PEFT adapter, which a request may name.", default=(), metavar="NAME=FOLDER")
     chat_template: PathLike | None = flag("A Jinja file, in place of the model's own.", default=None, metavar="FILE")
     generation_config: bool = flag("Take the sampling defaults from the model's generation_config.json.", default=False)
 
     def __post_init__(self) -> None:
         check_fields(self)
+        stated: Any = self.lora  # From Python, also a dict or a lone text.
+        if isinstance(stated, Mapping):
+            object.__setattr__(self, "lora", [f"{name}={folder}" for name, folder in stated.items()])
+        elif isinstance(stated, str | os.PathLike):
+            object.__setattr__(self, "lora", [str(stated)])
 
 
 def same_flag(name: str) -> Any:

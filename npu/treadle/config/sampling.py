@@ -38,11 +38,13 @@ class Sampling:
     choice: Sequence[str] = flag("Hold the answer to one of these texts.", default=())
     grammar: str | None = flag("Hold the answer to this grammar, in Lark's notation or GBNF.", default=None)
     skip_special_tokens: bool = flag("Leave special tokens out of the text.", default=True)
+    adapter: str | None = flag("The name of one of the --lora adapters.", default=None, metavar="NAME")
     logprobs: int | None = flag("Score each token, and this many of the likeliest.", default=None, minimum=0)
 
     def __post_init__(self) -> None:
         check_fields(self)
-        for name, kind in (("logit_bias", Mapping), ("json_schema", Mapping), ("regex", str), ("grammar", str)):
+        kinds = {"logit_bias": Mapping, "json_schema": Mapping, "regex": str, "grammar": str, "adapter": str}
+        for name, kind in kinds.items():
             if not isinstance(value := getattr(self, name), kind | None):
                 raise UserError(f"{name} must be {'text' if kind is str else 'a dict'}, not {type(value).__name__}")
         for name in ("stop", "stop_token_ids", "choice"):

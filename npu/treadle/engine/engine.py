@@ -116,7 +116,9 @@ class Engine:
     def _chunk(self, request: Request, end: int) -> Chunk:
         start, draws = request.computed, [*map(request.draw, range(request.wanted + 1, end + 1))]
         tables = self._schedulers[request.replica].cache.tables(request, start, end)
-        return Chunk(request.token_ids[start:end] + request.drafts, start, tables, draws, request.replica)
+        return Chunk(
+            request.token_ids[start:end] + request.drafts, start, tables, draws, request.replica, request.adapter
+        )
 
     def _hand_out(self, request: Request, outputs: Sequence[Logits | int]) -> int:
         """A draft's output counts only if the request chose that draft itself. Returns how many drafts failed."""

@@ -12,8 +12,9 @@ from treadle_common.errors import TreadleError
 class Request(abc.ABC):
     """Tokens to run, and what to do with the outputs of those from position `wanted` on."""
 
-    def __init__(self, token_ids: Iterable[int], wanted: int) -> None:
+    def __init__(self, token_ids: Iterable[int], wanted: int, adapter: int = 0) -> None:
         self.token_ids = list(token_ids)
+        self.adapter = adapter
         self.wanted = wanted
         """The first position whose output is still owed. Only what lies before it can come from a cached prefix."""
         self.computed = 0
@@ -28,7 +29,7 @@ class Request(abc.ABC):
         self.is_cancelled = False
         self.error: TreadleError | None = None
         """Why it failed. Kept for its own caller, since another may be the one stepping the engine."""
-        self._keys = [b""]
+        self._keys = [adapter.to_bytes(24)]  # So no two adapters share a page.
 
     @property
     def done(self) -> bool:

@@ -4,14 +4,17 @@ import dataclasses
 import functools
 import itertools
 import logging
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from treadle.backends.interface import AnyBackend
 from treadle.backends.operands import Matrix, Norm, Projection, Table
+from treadle.model.adapters import low_rank
 from treadle.model.parameters import Linear, MatrixSpec, NormSpec, Part, VectorSpec
 from treadle.weights.formats import Format, Int8Weight, Scheme
+from treadle.weights.lora import Adapter
 from treadle.weights.tensors import Tensors
 
 
@@ -20,10 +23,15 @@ class Loader:
 
     def __init__(self, tensors: Tensors, backend: AnyBackend, scheme: Scheme) -> None:
         self.backend, self.scheme, self._tensors = backend, scheme, tensors
+        self.adapters: Sequence[Adapter] = ()
         self._shared: dict[Linear, Matrix] = {}
         self._warn_once = functools.cache(logging.getLogger("treadle").warning)
 
     def matrix(self, spec: MatrixSpec) -> Matrix:
+        matrix, update = self._base(spec), low_rank(spec, self.adapters)
+        return self.backend.adapted(matrix, update) if update else matrix
+
+    def _base(self, spec: MatrixSpec) -> Matrix:
         if spec.role not in ("head", "embedding") or not isinstance(spec.first, Linear):
             return self._matrix(spec)
         # A tied head and its quantised embedding are one matrix.

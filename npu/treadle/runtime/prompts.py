@@ -4,11 +4,12 @@ import functools
 import itertools
 import logging
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from treadle.config.adapters import OWN
 from treadle.config.options import PathLike
 from treadle.runtime.source import Source
 from treadle.text.conversation import Conversation, Message
@@ -40,7 +41,10 @@ class Turn:
 
 
 class Prompts:
-    def __init__(self, source: Source, context: int, chat_template: PathLike | None = None) -> None:
+    def __init__(
+        self, source: Source, context: int, chat_template: PathLike | None = None, adapters: Iterable[str] = ()
+    ) -> None:
+        self.adapters = list(adapters)
         self.tokenizer = source.tokenizer()
         self.eos_ids = eos_ids(source.folder, self.tokenizer)
         self.context, self.vocabulary = context, source.spec.vocabulary
@@ -48,6 +52,14 @@ class Prompts:
         self._chat_format = functools.cache(self._read_chat_format)
         if self._template_file:
             self._chat_format(False)  # A bad file is refused before the weights load.
+
+    def adapter(self, name: str | None) -> int:
+        """Its number, from 1. No name is the adapter of the model's own folder, or else 0."""
+        if name and name not in self.adapters:
+            raise UserError(
+                f"there is no adapter {name!r}; --lora has named {', '.join(filter(None, self.adapters)) or 'none'}"
+            )
+        return self.adapters.index(name or OWN) + 1 if (name or OWN) in self.adapters else 0
 
     def token_ids(self, prompt: Prompt, name: str, room: int) -> list[int]:
         """Refuses, by `name`, a prompt that leaves less than `room` tokens of the context."""

@@ -35,6 +35,7 @@ class Decoding:
         prompts.check_ids(list(sampling.logit_bias or ()), "logit_bias")
         prompts.check_ids(sampling.stop_token_ids, "stop_token_ids")
         self.sampling, self.prompts, self.turn = sampling, prompts, turn
+        self.adapter = prompts.adapter(sampling.adapter)
         self.form = form = _enforceable(turn.form, sampling) if turn else None
         is_constrained = sampling.has_grammar or (form and form.syntaxes)
         if is_constrained and sampling.ignore_eos:
@@ -74,7 +75,7 @@ class Generation(Request):
 
         `echo` is the prompt's text, with which the first piece then starts, and its tokens are scored too.
         """
-        super().__init__(prompt, wanted=len(prompt) - 1)
+        super().__init__(prompt, wanted=len(prompt) - 1, adapter=decoding.adapter)
         self.emit: Emit = lambda event: None
         """Told of each token, and of a failure. Whoever runs the request sets it."""
         self.prompt_tokens, tokenizer = len(prompt), decoding.prompts.tokenizer
@@ -182,8 +183,8 @@ class Generation(Request):
 class Scoring(Request):
     """Copies every position's logits into `logits`."""
 
-    def __init__(self, token_ids: Sequence[int], logits: Logits) -> None:
-        super().__init__(token_ids, wanted=0)
+    def __init__(self, token_ids: Sequence[int], logits: Logits, adapter: int = 0) -> None:
+        super().__init__(token_ids, wanted=0, adapter=adapter)
         self._logits = logits
 
     def receive(self, output: Logits | int) -> None:

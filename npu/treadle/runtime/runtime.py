@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import replace
 
@@ -58,7 +59,7 @@ class Runtime:
             groups = ranks.groups(plan, placement.device, micro_batches.pause)
         self.placement, limits = placement, placement.limits
         with together(), self.source.tensors.checked_ahead(placement.threads):
-            self.prompts = Prompts(self.source, limits.context, settings.chat_template)
+            self.prompts = Prompts(self.source, limits.context, settings.chat_template, settings.adapters)
             self.sampling_defaults = checkpoint_defaults(self.source.folder) if settings.generation_config else {}
             """The fields of `Sampling` that the checkpoint gives. What a recipe or a request states wins."""
             in_recipe = {
@@ -133,7 +134,7 @@ class Runtime:
 
     def logits(self, token_ids: Sequence[int]) -> torch.Tensor:
         logits = torch.empty(len(token_ids), self.prompts.vocabulary, dtype=torch.float32, device="cpu")
-        collections.deque(self._run([Scoring(token_ids, logits.numpy())]), maxlen=0)
+        collections.deque(self._run([Scoring(token_ids, logits.numpy(), self.prompts.adapter(None))]), maxlen=0)
         return logits
 
     def _run(self, requests: Sequence[Request], raises: bool = True) -> Generator[None, None, None]:
@@ -151,14 +152,16 @@ class Runtime:
             precision = Precision(settings, stored)
             return spec.shard(precision.shard(where.rank)), precision
 
-        self.source = source = open_source(
-            settings.model,
+        source = open_source(
+            settings.base or settings.model,
             settings.revision,
             settings.vocab_file,
             vet=lambda spec: place([own_slice(spec, torch.bfloat16)], settings, where),
             rank=where.rank,
             random_weights=settings.random_weights,
         ).as_run(settings)
+        self.source = source = replace(source, name=os.fspath(settings.model))
+        self._adapters = [source.adapter(folder) for folder in settings.adapters.values()]
         self.drafter = choose_drafter(settings, source)
         self._draft = draft = open_draft_model(settings, source) if self.drafter == "model" else None
         models = [
@@ -199,7 +202,9 @@ class Runtime:
     def _load(self, backend: AnyBackend, groups: dict[int, Group], show: bool) -> tuple[Decoder, Decoder | None]:
         settings, rows = self.settings, torch.float32 if self.settings.backend == "cpu" else backend.dtype
         with self.source.progress("Loading weights", show):
-            decoder = Decoder(self._spec, self.source.loader(backend, settings.quant), settings.plan, groups, rows)
+            loader = self.source.loader(backend, settings.quant)
+            loader.adapters, self._adapters = self._adapters, []
+            decoder = Decoder(self._spec, loader, settings.plan, groups, rows)
         if not (draft := self._draft):
             return decoder, None
         with draft.progress("Loading the draft model", show):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from treadle.config.adapters import OWN, base_of, named_adapters
 from treadle.config.options import BATCH_SIZE, MEMORY_FRACTION, STEP_TOKENS, ExeMode, Options, PathLike
 from treadle.config.plan import Plan
 from treadle.config.sampling import Sampling
@@ -33,6 +34,9 @@ class Settings(Options):
     next_n: int = 0
     keeps_formats: bool = False
     """Whether `quant` was left open, so that a file that another program quantised keeps its own precision."""
+    adapters: Mapping[str, Path] = field(default_factory=dict)
+    base: str | None = None
+    """The model to load, if `model` is an adapter's folder."""
 
     # What only a recipe can set.
     plan: Plan = field(default_factory=Plan)
@@ -69,6 +73,10 @@ def resolve(options: Options, uses: Collection[str] = REQUEST_KEYS, to_run: bool
         *(key for name, key in REQUEST_KEYS.items() if name not in uses and stated.pop(name, None)),
     ]
     folder = Path(os.path.expanduser(stated["model"]))
+    stated["adapters"] = named_adapters(options.lora)
+    if base := base_of(folder):
+        stated |= {"base": base[0], "revision": stated.get("revision", base[1])}
+        stated["adapters"][OWN], folder = folder, Path(os.path.expanduser(base[0]))
     manifest = read_manifest(folder, verify=False)
     if manifest and manifest.engine and to_run:
         stated |= _as_built(folder, manifest, stated)
@@ -78,6 +86,10 @@ def resolve(options: Options, uses: Collection[str] = REQUEST_KEYS, to_run: bool
     )
     if stated.get("plan", Plan()).world_size == 1 and stated.pop("micro_batches", False):
         unused.append("micro_batch_mode")
+    if stated["adapters"] and not to_run:
+        raise UserError("convert and build take no adapter; give them its base model, and run that with --lora")
+    if stated["adapters"] and (stated["backend"] != "cpu" or stated.get("plan", Plan()).world_size > 1):
+        raise UserError("LoRA runs only on the cpu backend, with one rank; merge it with PEFT's merge_and_unload")
     if not stated.get("next_n"):
         if "drafter" in stated:
             raise UserError(f"--drafter {stated['drafter']} needs --next-n, the number of drafts in a step")

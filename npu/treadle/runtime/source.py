@@ -13,6 +13,7 @@ from treadle.backends.interface import AnyBackend
 from treadle.backends.registry import BACKENDS
 from treadle.config.json_file import Config
 from treadle.config.options import PathLike
+from treadle.model.adapters import open_adapter
 from treadle.model.families import model_type, read_spec
 from treadle.model.linears import linears, map_linears
 from treadle.model.loading import Loader, PackedLoader
@@ -23,6 +24,7 @@ from treadle.runtime.settings import Settings
 from treadle.text.tokenizer import NoTokenizer, Tokenizer, load_tokenizer
 from treadle.weights.formats import SCHEMES
 from treadle.weights.locate import locate, locate_gguf
+from treadle.weights.lora import Adapter
 from treadle.weights.manifest import Manifest, read_manifest
 from treadle.weights.prequantized import read_method
 from treadle.weights.random_tensors import RandomTensors
@@ -77,6 +79,9 @@ class Source:
                 wider,
             )
         return self
+
+    def adapter(self, folder: Path) -> Adapter:
+        return open_adapter(folder, list(self.spec.weights()), model_type(_config(self.folder)))
 
     def loader(self, backend: AnyBackend, quant: str) -> Loader:
         if self.quant(quant) == "int4" and not (self.manifest and self.manifest.quant == "int4"):

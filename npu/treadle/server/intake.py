@@ -75,6 +75,7 @@ class Intake:
         fields = {name: value for name, value in body if name in Sampling.__dataclass_fields__}
         fields |= {name: value for name, value in self._defaults.items() if name not in body.model_fields_set}
         fields |= {
+            "adapter": body.model if body.model in self._prompts.adapters else None,
             "max_new_tokens": max_new_tokens,
             "top_k": fields["top_k"] if 0 < fields["top_k"] < self._prompts.vocabulary else 0,
             "stop": [stop for stop in body.stop if stop],

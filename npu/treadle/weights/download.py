@@ -6,6 +6,7 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import errors
 
+from treadle.config.adapters import ADAPTER_CONFIG
 from treadle.weights import tensors
 from treadle.weights.gguf import names
 from treadle.weights.hub_cache import note_absent
@@ -25,6 +26,10 @@ def download(
             raise tensors.no_config(name, files)
         if tensors.SINGLE_FILE not in files and tensors.INDEX_FILE not in files:
             raise tensors.no_safetensors(name, files)
+        if ADAPTER_CONFIG in files:
+            raise UserError(
+                f"{name} has an adapter beside its weights; fetch it with `hf download`, and name its folder"
+            )
         folder = Path(hub.hf_hub_download(name, "config.json", revision=revision)).parent
         # As in transformers, the single file wins. An index beside it is left from an earlier upload.
         is_sharded = tensors.SINGLE_FILE not in files

@@ -75,7 +75,9 @@ def no_config(model: object, files: list[str]) -> UserError:
             "use a safetensors copy in the layout of hpcai-tech/grok-1, with --vocab-file tokenizer.model"
         )
     if "adapter_config.json" in files:
-        return UserError(f"{model} holds only an adapter; merge it into its base model with PEFT's merge_and_unload")
+        return UserError(
+            f"{model} holds only an adapter; use --model BASE --lora NAME=FOLDER, with a folder on this machine"
+        )
     return UserError(f"{model} has no config.json, so it is not a Hugging Face checkpoint")
 
 
@@ -191,7 +193,7 @@ class Tensors:
         if tensor.dtype == torch.float8_e4m3fn and self._block and len(shape) == 2:
             blocks = tuple(-(-size // block) for size, block in zip(shape, self._block, strict=True))
             return fp8.dequantize(tensor, self.read(f"{name}_scale_inv", blocks), self._block)
-        if tensor.itemsize == 1 or tensor.dtype == torch.int32 and self._method:
+        if tensor.itemsize == 1 or (tensor.dtype == torch.int32 and self._method):
             raise self._wrong_dtype(name)
         return tensor
 

@@ -1,6 +1,7 @@
 """The operators that every backend has, as calls of the C++ kernels."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ from treadle.backends.operands import (
     Heads,
     LatentHeads,
     Layout,
+    LowRank,
     Matrix,
     Norm,
     OwnCacheSpec,
@@ -56,6 +58,9 @@ class CpuBackend(RowOperators, StateOperators):
     def adopt(self, matrix: Matrix) -> Matrix:
         return self._packer.adopt(matrix)
 
+    def adapted(self, matrix: Matrix, update: LowRank) -> Matrix:
+        return replace(matrix, adapters=self._packer.pack_update(matrix.layout, update))
+
     def _blocks(self, spec: OwnCacheSpec, count: int) -> tuple[Tensor, ...]:
         if isinstance(spec, SlotSpec):
             return (reserve((count, *spec.shape), torch.float32),)
@@ -86,7 +91,17 @@ class CpuBackend(RowOperators, StateOperators):
         return out
 
     def linear(self, x: Buffer, matrix: Matrix, residual: Buffer | None = None) -> Buffer:
-        return self._multiply(self._inputs_for(matrix, x), matrix, residual)
+        inputs, layout = self._inputs_for(matrix, x), matrix.layout
+        if not matrix.adapters:
+            return self._multiply(inputs, matrix, residual)
+        # The update comes before a gate, so the product is first stored as it lies in its panels.
+        down, up, layers, bounds = (matrix.adapters[name] for name in ("down", "up", "layers", "bounds"))
+        base = self._multiply(inputs, replace(matrix, layout=replace(layout, gate=None, outputs=(layers.numel(),))))
+        rows, shrunk = (x.count, self._adapters_of(x)), self._like(x, down.shape[1])
+        out, epilogue = residual or self._like(x, layout.width), _epilogue(layout, residual)
+        self._emit(ops.lora_shrink(*rows, x.data, down, shrunk.data))
+        self._emit(ops.lora_expand(*rows, base.heads(len(layers)), shrunk.data, up, layers, bounds, epilogue, out.data))
+        return out
 
     def linear_heads(self, x: Buffer, matrix: Matrix) -> Buffer:
         heads = matrix.layout.count
@@ -210,8 +225,7 @@ class CpuBackend(RowOperators, StateOperators):
     ) -> Buffer:
         layout, column = matrix.layout, 0
         out = residual or self._like(sources or inputs, layout.width)
-        epilogue = _GATES[layout.gate] if layout.gate else ops.Epilogue.ADD if residual else ops.Epilogue.STORE
-        experts = bands, sources.data if sources else None
+        epilogue, experts = _epilogue(layout, residual), (bands, sources.data if sources else None)
         for section in matrix.sections or [matrix]:
             weight, bias = section.tensors["weight"], section.tensors.get("bias")
             bias = None if bias is None else bias.view(layout.count, -1, ops.PANEL)
@@ -227,3 +241,7 @@ class CpuBackend(RowOperators, StateOperators):
         out = Buffer(count, self._buffers, (len(indices), table.shape[1]), torch.float32)
         self._emit(ops.gather_rows(count, indices, table, scale, out.data))
         return out
+
+
+def _epilogue(layout: Layout, residual: Buffer | None) -> ops.Epilogue:
+    return _GATES[layout.gate] if layout.gate else ops.Epilogue.ADD if residual else ops.Epilogue.STORE

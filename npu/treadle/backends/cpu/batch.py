@@ -17,6 +17,9 @@ class CpuBatch(Batch):
         self.tokens, self.outputs, self.sequences = counts.split(1)
         self.tables = list(zip(tables[::2], tables[1::2], strict=True))
         """Each group's `Step.table`."""
+        self.adapters, self.output_adapters = (reserve((limits.tokens,), torch.int32) for _ in range(2))
+        """Of each token, and of each output row."""
+        self._has_adapters = False
         # Filled through NumPy, whose assignments cost a tenth of torch's.
         self._arrays = [tensor.numpy() for tensor in tensors]
 
@@ -27,3 +30,13 @@ class CpuBatch(Batch):
             lists += step.table(group)
         for array, values in zip(self._arrays, lists, strict=True):
             array[: len(values)] = values
+        # Once none has one, the zeros can stay.
+        self._has_adapters, had_adapters = any(chunk.adapter for chunk in step.chunks), self._has_adapters
+        if self._has_adapters or had_adapters:
+            adapters = self.adapters.numpy()
+            adapters[:] = 0
+            for rows, chunk in step.by_chunk():
+                adapters[rows] = chunk.adapter
+            outputs = self.output_adapters.numpy()
+            outputs[:] = 0
+            outputs[: len(step.output_rows)] = adapters[step.output_rows]

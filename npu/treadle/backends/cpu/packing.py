@@ -3,16 +3,18 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from treadle.backends.cpu import _bindings as ops
 from treadle.backends.cpu import abi
 from treadle.backends.cpu.library import Kernels
 from treadle.backends.cpu.memory import WeightArena
-from treadle.backends.operands import Layout, Matrix, Projection
+from treadle.backends.operands import Layout, LowRank, Matrix, Projection
 from treadle.weights.formats import Format, Int4Weight, Int8Weight, Rotated, Weight
 from treadle.weights.formats.blocks import BlockWeight
 from treadle.weights.formats.int8 import SIGNS, groups_in
@@ -94,6 +96,21 @@ class Packer:
                     calls.append(self._place(projection.bias[:, None], None, row, gated, own))
             self._kernels.run(*calls)
         return Matrix(layout, tensors)
+
+    def pack_update(self, layout: Layout, update: LowRank) -> dict[str, Tensor]:
+        """Beside quantised weights it is held in bfloat16, which errs far less than they do."""
+        dtype, padding = torch.bfloat16 if layout.format else torch.float32, -update.down.shape[2] % ops.RANK_STEP
+        down = functional.pad(update.down, (0, 0, 0, padding)).flatten(1, 2)
+        ups = [functional.pad(up, (0, padding)).to(dtype) for up in update.ups]
+        plain = replace(layout, format=None, exact=True, inputs=ups[0].shape[2], count=len(down))
+        up = self.pack(plain, ([Projection(up[index]) for up in ups] for index in range(len(down)))).tensors["weight"]
+        # Packed as a matrix of one column, each output's layer comes to lie where the output does.
+        marks = [
+            Projection(down.new_full((size, 1), at)) for size, at in zip(layout.outputs, update.layers, strict=True)
+        ]
+        layers = self.pack(replace(plain, inputs=1, count=1), [marks]).tensors["weight"].view(-1, ops.PANEL)
+        bounds = torch.stack(layers.aminmax(dim=1), 1).int()
+        return {"down": self._arena.take(down.shape, dtype).copy_(down), "up": up, "layers": layers, "bounds": bounds}
 
     def adopt(self, matrix: Matrix) -> Matrix:
         """Copies an engine's weights out of their file, whose pages are small and on whichever node read them."""

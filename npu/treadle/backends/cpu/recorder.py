@@ -36,6 +36,9 @@ class Buffer:
 
 
 class Recorder(Backend[Buffer, CpuBatch]):
+    _batch: CpuBatch
+    """Of the forward pass that is being recorded or run."""
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._kernels, self._eager = Kernels(setup.threads), setup.exe_mode == "eager"
@@ -46,6 +49,7 @@ class Recorder(Backend[Buffer, CpuBatch]):
         batch, kernels, sampler = CpuBatch(self.limits), self._kernels, Sampler(self.limits.tokens)
 
         def emit_all() -> None:
+            self._batch = batch
             logits = forward(batch)
             self._emit(sampler.call(batch.outputs, logits.data))
 
@@ -88,6 +92,13 @@ class Recorder(Backend[Buffer, CpuBatch]):
     def _like(self, x: Buffer, *shape: int, dtype: torch.dtype = torch.float32) -> Buffer:
         """As many rows as `x` has, of another shape."""
         return Buffer(x.count, self._buffers, (len(x.data), *shape), dtype)
+
+    def _adapters_of(self, x: Buffer) -> Tensor:
+        """Of each of its rows, which are the step's tokens or its outputs."""
+        batch = self._batch
+        if x.count is not batch.tokens and x.count is not batch.outputs:
+            raise UserError("an adapter touches a layer of this model for which LoRA is not implemented")
+        return batch.adapters if x.count is batch.tokens else batch.output_adapters
 
     def _emit(self, call: abi.Call) -> None:
         if self._eager:
