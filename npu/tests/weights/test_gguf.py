@@ -1,7 +1,11 @@
 """GGUF files that the gguf package wrote, against the float32 checkpoints that they stand for."""
 
 import json
+import os
 import random
+import re
+import subprocess
+import sys
 
 import gguf
 import pytest
@@ -150,3 +154,19 @@ def test_a_damaged_file_loads_or_is_refused(tmp_path, count):
             refused += 1
         copy.unlink()
     assert count / 3 < refused < count
+
+
+@pytest.mark.slow
+def test_two_ranks_keep_the_formats_that_they_can_cut(tmp_path):
+    file = gguf_files.write(tmp_path, {"": "Q8_0", "attn_v": "Q4_0", "ffn_down": "Q4_K"})
+    command = [sys.executable, "-m", "treadle.cli.main", "generate", f"--model={file}", "--prompt=Hello", "--json"]
+    command += ["--max-new-tokens=1", "--logprobs=0", "--threads=1"]
+    plan = [
+        f"--set=parallel_config.{key}=2" for key in ("world_size", "attn_tp_size", "dense_tp_size", "lmhead_tp_size")
+    ]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    split = subprocess.run(command + plan, env=environment, capture_output=True, text=True, check=True)
+    (score,) = json.loads(split.stdout)["logprobs"]
+    expected = LLM(tmp_path / "floats", quant="none").logits("Hello")[-1].log_softmax(0)
+    assert score["logprob"] == pytest.approx(expected[score["token_id"]].item(), abs=0.05)
+    assert re.findall(r"some (\w+) weights load as int8", split.stderr) == ["Q4_K"]

@@ -30,6 +30,7 @@ WIDE = {"hidden_size": 192, "intermediate_size": 64, "head_dim": 32, "rope_theta
 EXPERTS = {"moe_intermediate_size": 32}
 DELTA_NET = {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "linear_conv_kernel_dim": 4, "rope_theta": None}
 DELTA_NET |= {"rope_parameters": {"rope_type": "default", "rope_theta": 1000.0, "partial_rotary_factor": 0.25}}
+PROPORTIONAL = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 5000.0}
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 # What GGUF has no key for is set to what llama.cpp takes it to be.
 MODELS = {
@@ -67,6 +68,18 @@ MODELS = {
         "block_ffn_dim_multiplier": 1.0,
     },
     "glm4_moe": EXPERTS | {"n_shared_experts": 1, "first_k_dense_replace": 1, "partial_rotary_factor": 0.5},
+    "deepseek_v3": EXPERTS
+    | {"q_lora_rank": 32, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "v_head_dim": 32, "head_dim": None}
+    | {"norm_topk_prob": True, "routed_scaling_factor": 2.5, "scoring_func": "sigmoid"},
+    "gemma4_text": EXPERTS
+    | {"global_head_dim": 64, "hidden_size_per_layer_input": 32, "rope_theta": None, "vocab_size": 257}
+    | {
+        "rope_parameters": {
+            "full_attention": PROPORTIONAL,
+            "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+        }
+    },
+    "granitemoehybrid": {"shared_intermediate_size": 64, "mamba_expand": 2, "mamba_d_head": 96, "mamba_d_conv": 4},
     "minimax_m2": {"rotary_dim": 16},
 }
 # The converter knows a tokenizer by a checksum, so it is told what the tests' own is.
@@ -84,7 +97,7 @@ for folder in map(pathlib.Path, sys.argv[1:]):
             model = own(folder, gguf.LlamaFileType[kind], folder / f"{kind}.gguf", eager=True)
             count = model.find_hparam(["num_local_experts", "num_experts", "n_routed_experts"], True)
             if count and kind != "ALL_F32":  # All experts run, or rounding would change which do.
-                model.hparams["num_experts_per_tok"] = count
+                model.hparams |= {"num_experts_per_tok": count, "top_k_experts": count}
                 model.hparams |= {"topk_group": config["n_group"]} if "n_group" in config else {}
             model.write()
         except Exception:

@@ -140,3 +140,29 @@ def test_compressed_tensors(tmp_path, caplog, preset, changes, format, most_bits
     assert ("some FP8 weights load as int8" in caplog.text) == ("FP8" in preset)
     in_layers = LLM(folder)._runtime.placement.weight_bytes - 4 * model.lm_head.weight.numel()
     assert 8 * in_layers <= most_bits * sum(each.numel() for each in unpacked.values())
+
+
+@pytest.mark.slow
+def test_gpt_oss_keeps_its_mxfp4(tmp_path, caplog):
+    from transformers.integrations import mxfp4
+
+    sizes, stored = {"hidden_size": 96, "intermediate_size": 64, "num_experts_per_tok": 6}, {}
+    generator = torch.Generator().manual_seed(0)
+
+    def round_off(tensors):
+        stored.update(tensors)
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            experts, width, rows = stored.pop(name).shape
+            blocks = torch.randint(256, (experts, rows, width // 32, 16), generator=generator, dtype=torch.uint8)
+            scales = torch.randint(120, 124, blocks.shape[:-1], generator=generator, dtype=torch.uint8)
+            stored.update({f"{name}_blocks": blocks, f"{name}_scales": scales})
+            tensors[name] = mxfp4.convert_moe_packed_tensors(blocks, scales).float().contiguous()
+
+    floats = tiny.write_model(tmp_path / "floats", "gpt_oss", edit=round_off, **sizes)
+    tiny.write_model(tmp_path, "gpt_oss", quantization_config={"quant_method": "mxfp4"}, **sizes)
+    safetensors.torch.save_file(stored, tmp_path / "model.safetensors")
+    with caplog.at_level("INFO", "treadle"):
+        widened, native = errors(tmp_path, floats)
+    assert widened == 0
+    assert native < 0.04
+    assert "MXFP4 weights (" in caplog.text

@@ -27,7 +27,7 @@ def base_of(folder: Path) -> tuple[str, str | None] | None:
     if not os.path.isfile(folder / ADAPTER_CONFIG):
         return None
     if (folder / "config.json").exists() and any(folder.glob("model*.safetensors")):
-        return str(folder), None
+        return (str(folder), None) if any(folder.glob("adapter_model.*")) else None
     config = Config.read(folder / ADAPTER_CONFIG)
     if not (base := config.text("base_model_name_or_path", "")):
         raise UserError(f"{folder} holds only an adapter, which names no base; use --model BASE --lora NAME={folder}")

@@ -26,7 +26,7 @@ def download(
             raise tensors.no_config(name, files)
         if tensors.SINGLE_FILE not in files and tensors.INDEX_FILE not in files:
             raise tensors.no_safetensors(name, files)
-        if ADAPTER_CONFIG in files:
+        if ADAPTER_CONFIG in files and any(file.startswith("adapter_model.") for file in files):
             raise UserError(
                 f"{name} has an adapter beside its weights; fetch it with `hf download`, and name its folder"
             )

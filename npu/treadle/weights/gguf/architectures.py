@@ -3,14 +3,11 @@
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from treadle.config.json_file import Config
 from treadle.weights.gguf.header import Header
+from treadle.weights.gguf.keys import Keys, Values, rope_settings
 from treadle_common.errors import UserError
-
-Values = dict[str, Any]
-_MOST_LAYERS = 1024
 
 # config.json's keys, and GGUF's after the architecture's name.
 _COMMON = {
@@ -26,47 +23,7 @@ _COMMON = {
     "rope_theta": "rope.freq_base",
     "is_causal": "attention.causal",
 }
-_YARN = {
-    "beta_fast": "rope.scaling.yarn_beta_fast",
-    "beta_slow": "rope.scaling.yarn_beta_slow",
-    "truncate": "rope.scaling.yarn_truncate",
-    "attention_factor": "rope.scaling.yarn_attn_factor",
-}
-# They repeat what other keys or the tensors say, or change nothing for text.
-_WITHOUT_EFFECT = ("vocab_size", "attention.value_length", "rope.dimension_sections", "rope.scaling.finetuned")
 _SLIDING, _FULL, _LINEAR = "sliding_attention", "full_attention", "linear_attention"
-
-
-class Keys:
-    """Those of the file's architecture. It remembers which were read."""
-
-    def __init__(self, header: Header, name: str) -> None:
-        own = {key.removeprefix(f"{name}."): v for key, v in header.keys.values.items() if key.startswith(f"{name}.")}
-        self.tensors, self._own = header.tensors, Config(own, f"{header.path}: {name}")
-        self.unread = {key for key, value in own.items() if value or value is False} - {*_WITHOUT_EFFECT}
-        self.layers = self.size("block_count", most=_MOST_LAYERS) - self.size("nextn_predict_layers", 0, least=0)
-
-    def size(self, key: str, default: int | None = None, least: int = 1, most: int = 1 << 24) -> int:
-        self.unread.discard(key)
-        return self._own.size(key, default, least=least, most=most)
-
-    def number(self, key: str, default: float | None = None) -> float:
-        self.unread.discard(key)
-        return self._own.number(key, default)
-
-    def get(self, key: str, default: Any = None) -> Any:
-        self.unread.discard(key)
-        return self._own.values.get(key, default)
-
-    def renamed(self, names: Mapping[str, str]) -> Values:
-        return {name: value for name, key in names.items() if (value := self.get(key)) is not None}
-
-    def refuse(self, problem: str) -> UserError:
-        return UserError(f"{self._own.where}: {problem}")
-
-    @property
-    def head_dim(self) -> int:
-        return self.size("attention.key_length", self.size("embedding_length") // self.size("attention.head_count"))
 
 
 def _llama(keys: Keys) -> Values:
@@ -99,16 +56,83 @@ def _smollm3(keys: Keys) -> Values:
     return {"no_rope_layers": [int(bool(each)) for each in stated]} if isinstance(stated, list) else {}
 
 
+def _hybrid(keys: Keys, other: str) -> Values:
+    """A layer with no key-value heads is of the `other` type."""
+    heads = keys.of_layers("attention.head_count_kv")
+    return {"layer_types": [_FULL if each else other for each in heads], "num_key_value_heads": max(heads)}
+
+
+def _granite(keys: Keys) -> Values:
+    if keys.get("rope.scaling.finetuned") is False:
+        raise keys.refuse("rope.scaling.finetuned is false, and only Granite's hybrids run without RoPE")
+    return {}
+
+
+def _granite_hybrid(keys: Keys) -> Values:
+    return _hybrid(keys, _LINEAR) | {
+        "num_local_experts": keys.size("expert_count", 0, least=0),
+        "position_embedding_type": "rope" if keys.get("rope.scaling.finetuned", True) else "nope",
+        "mamba_d_head": keys.size("ssm.inner_size") // keys.size("ssm.time_step_rank"),
+        "mamba_conv_bias": keys.has("ssm_conv1d.bias"),
+        "mamba_proj_bias": keys.has("ssm_in.bias"),
+    }
+
+
+def _gemma4(keys: Keys) -> Values:
+    values, heads, inner = (
+        _windows(keys, 6),
+        keys.of_layers("attention.head_count_kv"),
+        keys.of_layers("feed_forward_length"),
+    )
+    if _FULL not in values["layer_types"]:
+        raise keys.refuse("attention.sliding_window_pattern has no layer that sees everything")
+    first_full, factors = values["layer_types"].index(_FULL), keys.factors("rope_freqs.weight")
+    keys.unread -= {"attention.value_length_swa", "rope.dimension_count_swa"}
+    # The pairs that stand still are stored as slowed without end.
+    full = {"rope_type": "proportional", "partial_rotary_factor": factors.count(1) / len(factors)}
+    return values | {
+        "global_head_dim": keys.head_dim,
+        "head_dim": keys.size("attention.key_length_swa"),
+        "num_key_value_heads": heads[0],
+        "num_global_key_value_heads": heads[-1],
+        "attention_k_eq_v": f"blk.{first_full}.attn_v.weight" not in keys.tensors,
+        "intermediate_size": inner[0],
+        "use_double_wide_mlp": inner[-1] != inner[0],
+        "enable_moe_block": keys.has("ffn_gate_inp.weight"),
+        "vocab_size_per_layer_input": keys.tensors.get(
+            "per_layer_token_embd.weight", keys.tensors["token_embd.weight"]
+        ).shape[0],
+        "rope_scaling": None,
+        "partial_rotary_factor": None,
+        "rope_parameters": {
+            _FULL: full | {"rope_theta": keys.number("rope.freq_base")},
+            _SLIDING: {"rope_theta": keys.number("rope.freq_base_swa", 1e4)},
+        },
+    }
+
+
+def _deepseek(keys: Keys) -> Values:
+    """Older files hold `kv_b_proj` whole, and have the heads' sizes under the usual keys."""
+    rotary, values = keys.size("rope.dimension_count"), rope_settings(keys)
+    if "mscale_all_dim" in (scaling := values["rope_scaling"]):  # This architecture stores a tenth of it.
+        scaling["mscale"] = scaling["mscale_all_dim"] = 10 * scaling["mscale_all_dim"]
+    return (
+        _sigmoid_experts(keys)
+        | values
+        | {
+            "partial_rotary_factor": None,
+            "qk_rope_head_dim": rotary,
+            "qk_nope_head_dim": keys.size("attention.key_length_mla", keys.head_dim) - rotary,
+            "v_head_dim": keys.size("attention.value_length_mla", keys.size("attention.value_length")),
+        }
+    )
+
+
 def _lfm2(keys: Keys) -> Values:
-    heads = keys.get("attention.head_count_kv")
-    if not isinstance(heads, list) or len(set(heads) - {0}) != 1:
-        raise keys.refuse("attention.head_count_kv must list one number of heads, or 0, for each layer")
-    return {
-        "layer_types": [_FULL if each else "conv" for each in heads],
-        "num_key_value_heads": max(heads),
+    return _hybrid(keys, "conv") | {
         "norm_eps": keys.number(_COMMON["rms_norm_eps"]),
         "block_auto_adjust_ff_dim": False,
-        "conv_bias": any(name.endswith("shortconv.conv.bias") for name in keys.tensors),
+        "conv_bias": keys.has("shortconv.conv.bias"),
     }
 
 
@@ -122,7 +146,13 @@ def _qwen35(keys: Keys) -> Values:
 def _sigmoid_experts(keys: Keys) -> Values:
     if keys.get("expert_gating_func", 2) != 2:
         raise keys.refuse("expert_gating_func must be 2, the sigmoid")
-    return {"use_qk_norm": "blk.0.attn_q_norm.weight" in keys.tensors}
+    return {
+        "use_qk_norm": keys.has("attn_q_norm.weight"),
+        "norm_topk_prob": keys.get("expert_weights_norm", False),
+        "routed_scaling_factor": keys.get("expert_weights_scale", 1),
+        "n_group": keys.get("expert_group_count") or 1,
+        "topk_group": keys.get("expert_group_used_count") or 1,
+    }
 
 
 @dataclass(frozen=True)
@@ -152,17 +182,23 @@ _QWEN35 = {
     "full_attention_interval": "full_attention_interval",
     "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
 }
-_GLM = {
-    "n_shared_experts": "expert_shared_count",
-    "first_k_dense_replace": "leading_dense_block_count",
-    "routed_scaling_factor": "expert_weights_scale",
-    "norm_topk_prob": "expert_weights_norm",
-    "n_group": "expert_group_count",
-    "topk_group": "expert_group_used_count",
+_SHARED = {"n_shared_experts": "expert_shared_count", "first_k_dense_replace": "leading_dense_block_count"}
+_LATENT = {f"{part}_lora_rank": f"attention.{part}_lora_rank" for part in ("q", "kv")}
+_GEMMA4 = {
+    "num_kv_shared_layers": "attention.shared_kv_layers",
+    "hidden_size_per_layer_input": "embedding_length_per_layer_input",
+}
+_MAMBA = {
+    "mamba_d_conv": "ssm.conv_kernel",
+    "mamba_d_state": "ssm.state_size",
+    "mamba_n_groups": "ssm.group_count",
+    "mamba_n_heads": "ssm.time_step_rank",
+    "shared_intermediate_size": "expert_shared_feed_forward_length",
 }
 _GPT2 = {"layer_norm_epsilon": "attention.layer_norm_epsilon", "n_inner": "feed_forward_length"}
 
 ARCHITECTURES = {
+    "deepseek2": Architecture("deepseek_v3", _SHARED | _LATENT, _deepseek),
     "gemma2": Architecture("gemma2", _CAPS, lambda keys: _gemma(keys, 2, 46), shifts_norms=True),
     "gemma3": Architecture(
         "gemma3_text",
@@ -170,14 +206,18 @@ ARCHITECTURES = {
         lambda keys: _gemma(keys, 6, 62),
         shifts_norms=True,
     ),
-    "glm4moe": Architecture("glm4_moe", _GLM, _sigmoid_experts),
+    "gemma4": Architecture("gemma4_text", _CAPS | _GEMMA4, _gemma4),
+    "glm4moe": Architecture("glm4_moe", _SHARED, _sigmoid_experts),
     "gpt-oss": Architecture("gpt_oss", {}, lambda keys: _windows(keys, 2)),
     "gpt2": Architecture("gpt2", _GPT2),
-    "granite": Architecture("granite", _GRANITE, pairs_rope=True),
-    "granitemoe": Architecture("granitemoe", _GRANITE, pairs_rope=True),
+    "granite": Architecture("granite", _GRANITE, _granite, pairs_rope=True),
+    "granitehybrid": Architecture("granitemoehybrid", _GRANITE | _MAMBA, _granite_hybrid, pairs_rope=True),
+    "granitemoe": Architecture("granitemoe", _GRANITE, _granite, pairs_rope=True),
     "lfm2": Architecture("lfm2", {"conv_L_cache": "shortconv.l_cache"}, _lfm2),
     "llama": Architecture("llama", {}, _llama, pairs_rope=True),
-    "minimax-m2": Architecture("minimax_m2", {}, _sigmoid_experts),
+    "minimax-m2": Architecture(
+        "minimax_m2", {}, lambda keys: _sigmoid_experts(keys) | {"use_qk_norm": True, "norm_topk_prob": True}
+    ),
     "mistral3": Architecture("llama", pairs_rope=True),
     "phi3": Architecture("phi3", {"sliding_window": "attention.sliding_window"}),
     "qwen2": Architecture("qwen2"),
@@ -201,49 +241,24 @@ def architecture_of(header: Header) -> str:
 
 
 def read_config(header: Header, factors: Callable[[str], list[float]]) -> Config:
-    """`factors` reads a tensor of RoPE's."""
     architecture, tensors = ARCHITECTURES[name := architecture_of(header)], header.tensors
     if "token_embd.weight" not in tensors:
         raise UserError(f"{header.path} has no token_embd.weight; it may hold only a vocabulary")
-    keys = Keys(header, name)
+    keys = Keys(header, name, factors)
     values: Values = keys.renamed({**_COMMON, **architecture.keys}) | {
         "model_type": architecture.model_type,
         "num_hidden_layers": keys.layers,
         "head_dim": keys.head_dim,
         "vocab_size": tensors["token_embd.weight"].shape[0],
         "tie_word_embeddings": "output.weight" not in tensors,
-        "attention_bias": any(each.endswith("attn_q.bias") for each in tensors) and name != "qwen2",
+        "attention_bias": keys.has("attn_q.bias") and name != "qwen2",
         "mlp_bias": "blk.0.ffn_down.bias" in tensors,
     }
     values.setdefault("rope_theta", 1e4)
-    values |= _rope(keys, factors) | architecture.derive(keys)
+    values |= rope_settings(keys) | architecture.derive(keys)
     if growth := keys.number("attention.temperature_scale", 0) if name == "mistral3" else 0:
         values["model_type"] = "ministral3"
         values["rope_scaling"] = {**values.get("rope_scaling", {}), "llama_4_scaling_beta": growth}
     if keys.unread:
         logging.getLogger("treadle").warning("not acted on in %s: %s", header.path, ", ".join(sorted(keys.unread)))
     return Config(values, str(header.path))
-
-
-def _rope(keys: Keys, factors: Callable[[str], list[float]]) -> Values:
-    turned, kind = keys.size("rope.dimension_count", keys.head_dim), keys.get("rope.scaling.type", "linear")
-    factor = keys.number("rope.scaling.factor", keys.number("rope.scale_linear", 0)) or 1
-    original = keys.size("rope.scaling.original_context_length", keys.size("context_length"))
-    scaling: Values = {"original_max_position_embeddings": original}
-    # Half a dimension more, so that no rounding loses one.
-    values: Values = {**scaling, "partial_rotary_factor": min((turned + 0.5) / keys.head_dim, 1)}
-    if "rope_freqs.weight" in keys.tensors or "rope_factors_long.weight" in keys.tensors:
-        # Llama 3's scaling is stored as a factor for each pair, which is LongRoPE with one list.
-        is_one = "rope_freqs.weight" in keys.tensors
-        scaling |= {"rope_type": "longrope", "attention_factor": keys.number("rope.scaling.attn_factor", 1)}
-        for length in ("short", "long"):
-            scaling[f"{length}_factor"] = factors("rope_freqs.weight" if is_one else f"rope_factors_{length}.weight")
-    elif kind == "yarn":
-        scaling |= {"rope_type": kind, "factor": factor, **keys.renamed(_YARN)}
-        if strength := keys.number("rope.scaling.yarn_log_multiplier", 0):
-            scaling |= {"mscale": 1, "mscale_all_dim": strength}
-        # gpt-oss does not round the bounds of its blend, and its first files have no key that says so.
-        scaling.setdefault("truncate", "blk.0.attn_sinks.weight" not in keys.tensors)
-    else:
-        scaling |= {"rope_type": "default"} if kind == "none" or factor == 1 else {"rope_type": kind, "factor": factor}
-    return values | {"rope_scaling": scaling}

@@ -1,5 +1,6 @@
 """A GGUF file's tensors, under the names and in the order that they had before they were converted."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -16,16 +17,17 @@ from treadle.weights.tensors import DTYPES, Tensors, map_bytes
 from treadle_common.errors import UserError
 
 _FLOATS = "F32", "BF16", "F16"
-_EXPERT = re.compile(r"(?<=\.experts)\.(\d+)")
+_EXPERT = re.compile(r"model\.layers\.(?P<layer>\d+)\.(\w+\.)?experts\.(?P<index>\d+)\.(?P<part>\w+)\.(?P<kind>\w+)")
+_PARTS = {"w1": "gate", "w3": "up", "w2": "down", "gate_proj": "gate", "up_proj": "up", "down_proj": "down"}
 # What newer files of Qwen3.5 hold one after the other.
 _JOINED = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
 # To the names that the `gguf` package maps.
 _RESPELT = {
-    r"block_sparse_moe\.experts\.(w\d)": r"feed_forward.experts.\1",
-    r"^model\.(?=layers\.\d+\.feed_forward\.experts)": "",
     r"\.dt_bias$": ".dt_proj.bias",
     r"\.e_score_correction_bias$": ".e_score_correction.bias",
-    r"\.sinks$": ".sinks.weight",
+    r"\.(sinks|layer_scalar)$": r".\1.weight",
+    r"^model\.layers\.(\d+)\.router\.scale$": r"blk.\1.ffn_gate_inp.scale",
+    r"^model\.layers\.(\d+)\.router\.per_expert_scale$": r"blk.\1.ffn_down_exps.scale",
 }
 
 
@@ -52,11 +54,15 @@ class GgufTensors(Tensors):
         return DTYPES[types.pop()] if len(types) == 1 and types <= {*_FLOATS} else torch.float8_e4m3fn
 
     def check_all_used(self, names: Iterable[str]) -> None:
-        """A tensor that the model has no place for means other arithmetic. An MTP layer can be left out."""
+        """A tensor that the model has no place for means other arithmetic.
+
+        An MTP layer can be left out, and so can the keys and values of a layer that reads another's cache.
+        """
         used = self._claimed | {each for name in names for each in self._stored_names(name)}
+        layers, sharing = self.config.size("num_hidden_layers"), self.config.size("num_kv_shared_layers", 0, least=0)
         for name in self._header.tensors.keys() - used:
-            layer = re.match(r"blk\.(\d{1,9})\.", name)
-            if not (layer and int(layer[1]) >= self.config.size("num_hidden_layers")):
+            layer = re.match(r"blk\.(\d{1,9})\.(attn_[kv][._])?", name)
+            if not (layer and int(layer[1]) >= layers - sharing * bool(layer[2])):
                 model_type = self.config.text("model_type")
                 raise UserError(f"{self._header.path} has the tensor {name}, which Treadle's {model_type} does not use")
 
@@ -70,7 +76,8 @@ class GgufTensors(Tensors):
     def weight(self, linear: str, shape: tuple[int, ...]) -> Weight:
         name = f"{linear}.weight"
         entries = self._entries_of(name, shape)
-        if len({entry.type for entry in entries}) > 1 or not (format := GGUF_FORMATS.get(entries[0].type)):
+        format = GGUF_FORMATS.get(entries[0].type)
+        if not format or len({entry.type for entry in entries}) > 1 or self._is_split_by_head(name):
             return self.floats(name, shape)
         spans = self._joined(name, [self._bytes(entry) for entry in entries])
         columns = self._columns(name)
@@ -109,31 +116,57 @@ class GgufTensors(Tensors):
         return self._decoded(self._header.tensors[name]).flatten().tolist()
 
     def _stored_names(self, name: str) -> list[str]:
-        """Granite's gates and up projections, which are one tensor, are two here."""
-        if match := re.fullmatch(r"model\.layers\.(\d+)\.block_sparse_moe\.input_linear\.weight", name):
-            return [f"blk.{match[1]}.ffn_{part}_exps.weight" for part in ("gate", "up")]
-        name = _EXPERT.sub("", name)
+        """Granite's gates and up projections, which are one tensor, are two here. So may DeepSeek's `kv_b_proj` be."""
+        if match := re.fullmatch(
+            r"model\.layers\.(\d+)\.(block_sparse_moe|shared_mlp)\.(in|out)put_linear\.weight", name
+        ):
+            ending = (
+                "_exps"
+                if match[2] == "block_sparse_moe"
+                else "_shexp" * bool(self.config.size("num_local_experts", least=0))
+            )
+            return [
+                f"blk.{match[1]}.ffn_{part}{ending}.weight"
+                for part in (["gate", "up"] if match[3] == "in" else ["down"])
+            ]
+        if self._is_split_by_head(name):
+            return [f"blk.{name.split('.')[2]}.attn_{part}_b.weight" for part in "kv"]
+        if expert := _EXPERT.fullmatch(name):
+            part = _PARTS[expert["part"]]
+            own, joined = (f"blk.{expert['layer']}.ffn_{each}_exps.{expert['kind']}" for each in (part, "gate_up"))
+            return [joined if part != "down" and joined in self._header.tensors else own]
         for pattern, replacement in _RESPELT.items():
             name = re.sub(pattern, replacement, name)
         return [self._names.get_name(name, try_suffixes=(".weight", ".bias")) or name]
 
+    def _is_split_by_head(self, name: str) -> bool:
+        return name.endswith(".kv_b_proj.weight") and "blk.0.attn_k_b.weight" in self._header.tensors
+
     def _entries_of(self, name: str, shape: tuple[int, ...]) -> list[Entry]:
-        entries, names, expert = [], self._stored_names(name), _EXPERT.search(name)
-        wanted = (*shape[:-2], shape[-2] // len(names), shape[-1]) if len(names) > 1 else shape
-        wanted = (self.config.size("num_local_experts"), *wanted) if expert else wanted
-        for stored in names:
-            if not (entry := self._header.tensors.get(stored)):
-                raise UserError(f"{self._header.path} lacks the tensor {stored}, which its keys call for")
-            if [size for size in entry.shape if size > 1] != [size for size in wanted if size > 1]:
-                raise UserError(
-                    f"{entry.path}: {stored} has shape {list(entry.shape)}, but its keys imply {list(wanted)}"
-                )
-            if expert:
-                size = (entry.span.stop - entry.span.start) // wanted[0]
-                start = entry.span.start + int(expert[1]) * size
-                entry = replace(entry, shape=entry.shape[1:], span=slice(start, start + size))
-            entries.append(entry)
-        return entries
+        names = self._stored_names(name)
+        if self._is_split_by_head(name):
+            heads, plain, value = map(self.config.size, ("num_attention_heads", "qk_nope_head_dim", "v_head_dim"))
+            return [self._entry(names[0], (heads, shape[1], plain)), self._entry(names[1], (heads, value, shape[1]))]
+        if len(names) > 1:
+            return [self._entry(each, (*shape[:-2], shape[-2] // 2, shape[-1])) for each in names]
+        if not (expert := _EXPERT.fullmatch(name)):
+            return [self._entry(names[0], shape)]
+        count, halves = self.config.size("num_local_experts"), 1 + ("ffn_gate_up_exps" in names[0])
+        whole = self._entry(names[0], (count, halves * shape[0], *shape[1:]))
+        size = (whole.span.stop - whole.span.start) // (count * halves)
+        start = whole.span.start + size * (
+            halves * int(expert["index"]) + (halves == 2 and _PARTS[expert["part"]] == "up")
+        )
+        return [replace(whole, shape=shape, span=slice(start, start + size))]
+
+    def _entry(self, name: str, shape: tuple[int, ...]) -> Entry:
+        """The converter drops dimensions of 1, and gives Mamba's norm one for its groups."""
+        if not (entry := self._header.tensors.get(name)):
+            raise UserError(f"{self._header.path} lacks the tensor {name}, which its keys call for")
+        found = [math.prod(entry.shape)] if name.endswith("ssm_norm.weight") else entry.shape
+        if [size for size in found if size > 1] != [size for size in shape if size > 1]:
+            raise UserError(f"{entry.path}: {name} has shape {list(entry.shape)}, but its keys imply {list(shape)}")
+        return entry
 
     def _bytes(self, entry: Entry) -> Tensor:
         data = map_bytes(entry.path, entry.span)
@@ -151,6 +184,8 @@ class GgufTensors(Tensors):
             raise UserError(f"{entry.path} has {entry.type} weights, which the gguf package cannot read") from error
 
     def _joined(self, name: str, parts: list[Tensor]) -> Tensor:
+        if self._is_split_by_head(name):
+            parts[0] = parts[0].mT
         whole = torch.cat(parts, -2) if len(parts) > 1 else parts[0]
         rows = self._rows(name, len(whole))
         return whole if rows is None else whole.index_select(0, rows.argsort())
