@@ -31,6 +31,13 @@ EXPERTS = {"moe_intermediate_size": 32}
 DELTA_NET = {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "linear_conv_kernel_dim": 4, "rope_theta": None}
 DELTA_NET |= {"rope_parameters": {"rope_type": "default", "rope_theta": 1000.0, "partial_rotary_factor": 0.25}}
 PROPORTIONAL = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 5000.0}
+NEMOTRON = EXPERTS | {
+    "mamba_head_dim": 64,
+    "moe_shared_expert_intermediate_size": 64,
+    "moe_latent_size": 96,
+    "conv_kernel": 4,
+}
+NEMOTRON |= {"n_shared_experts": 1, "norm_topk_prob": True, "n_group": 1, "layer_norm_epsilon": 1e-5}
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 # What GGUF has no key for is set to what llama.cpp takes it to be.
 MODELS = {
@@ -80,11 +87,22 @@ MODELS = {
         }
     },
     "granitemoehybrid": {"shared_intermediate_size": 64, "mamba_expand": 2, "mamba_d_head": 96, "mamba_d_conv": 4},
+    "qwen3_next": DELTA_NET
+    | EXPERTS
+    | {"shared_expert_intermediate_size": 64, "partial_rotary_factor": 0.25, "mlp_only_layers": []},
+    "nemotron_h": NEMOTRON | {"hybrid_override_pattern": "M*EME"},
+    "nemotron_h/dense": NEMOTRON
+    | {
+        "hybrid_override_pattern": "M*-M-",
+        "num_experts_per_tok": None,
+        "n_routed_experts": None,
+        "moe_latent_size": None,
+    },
     "minimax_m2": {"rotary_dim": 16},
 }
 # The converter knows a tokenizer by a checksum, so it is told what the tests' own is.
 CONVERT = """
-import pathlib, sys, traceback
+import json, pathlib, sys, traceback
 import conversion, gguf
 from conversion.base import ModelBase, TextModel, ModelType, get_model_architecture
 TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
@@ -94,7 +112,9 @@ for folder in map(pathlib.Path, sys.argv[1:]):
             config = ModelBase.load_hparams(folder, False)
             own = conversion.get_model_class(get_model_architecture(config, ModelType.TEXT))
             own.set_vocab, own.no_mtp = TextModel._set_vocab_gpt2, True
-            model = own(folder, gguf.LlamaFileType[kind], folder / f"{kind}.gguf", eager=True)
+            # transformers would give a dense model the keys of experts.
+            stated = json.loads((folder / "config.json").read_text()) if folder.name == "dense" else None
+            model = own(folder, gguf.LlamaFileType[kind], folder / f"{kind}.gguf", eager=True, hparams=stated)
             count = model.find_hparam(["num_local_experts", "num_experts", "n_routed_experts"], True)
             if count and kind != "ALL_F32":  # All experts run, or rounding would change which do.
                 model.hparams |= {"num_experts_per_tok": count, "top_k_experts": count}
@@ -122,7 +142,7 @@ def test_a_real_vocabulary(tmp_path, name):
 def converted(tmp_path_factory):
     root = tmp_path_factory.mktemp("converted")
     for family, changes in MODELS.items():
-        folder = tiny.write_model(root / family, family, **WIDE | changes)
+        folder = tiny.write_model(root / family, family.partition("/")[0], **WIDE | changes)
         (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
         config = json.loads((folder / "config.json").read_text())
         (folder / "config.json").write_text(
@@ -152,5 +172,5 @@ def test_a_converted_family_gives_the_logits_of_its_source(converted, family, mo
 
 
 def test_every_architecture_is_among_them(converted):
-    files = converted.glob("*/ALL_F32.gguf")
+    files = converted.rglob("ALL_F32.gguf")
     assert {read_header(file).keys.text("general.architecture") for file in files} == set(ARCHITECTURES)

@@ -69,13 +69,36 @@ def _granite(keys: Keys) -> Values:
 
 
 def _granite_hybrid(keys: Keys) -> Values:
-    return _hybrid(keys, _LINEAR) | {
-        "num_local_experts": keys.size("expert_count", 0, least=0),
-        "position_embedding_type": "rope" if keys.get("rope.scaling.finetuned", True) else "nope",
+    return (
+        _hybrid(keys, _LINEAR)
+        | _mamba(keys)
+        | {
+            "num_local_experts": keys.size("expert_count", 0, least=0),
+            "position_embedding_type": "rope" if keys.get("rope.scaling.finetuned", True) else "nope",
+        }
+    )
+
+
+def _mamba(keys: Keys) -> Values:
+    return {
         "mamba_d_head": keys.size("ssm.inner_size") // keys.size("ssm.time_step_rank"),
         "mamba_conv_bias": keys.has("ssm_conv1d.bias"),
         "mamba_proj_bias": keys.has("ssm_in.bias"),
     }
+
+
+def _nemotron(keys: Keys) -> Values:
+    """A layer is one block. Attention has no RoPE, so the order of a head's rows does not matter."""
+    values, inner = _hybrid(keys, _LINEAR), keys.of_layers("feed_forward_length")
+    keys.unread.discard("attention.layer_norm_epsilon")
+    network = "moe" if keys.get("expert_count") else "mlp"
+    kinds = [network if size else kind for kind, size in zip(values["layer_types"], inner, strict=False)]
+    return (
+        values
+        | _mamba(keys)
+        | _sigmoid_experts(keys)
+        | {"layer_types": kinds[: keys.layers], "intermediate_size": max(inner)}
+    )
 
 
 def _gemma4(keys: Keys) -> Values:
@@ -165,6 +188,8 @@ class Architecture:
     """Whether the converter has put side by side the two rows of a query or a key that turn together."""
     shifts_norms: bool = False
     """Whether it has added 1 to the norms' weights."""
+    tiles_heads: bool = False
+    """Whether it has reordered the value heads of linear attention."""
 
 
 _GRANITE = {
@@ -195,6 +220,11 @@ _MAMBA = {
     "mamba_n_heads": "ssm.time_step_rank",
     "shared_intermediate_size": "expert_shared_feed_forward_length",
 }
+_NEMOTRON = (
+    _MAMBA
+    | _SHARED
+    | {"moe_shared_expert_intermediate_size": "expert_shared_feed_forward_length", "moe_latent_size": "moe_latent_size"}
+)
 _GPT2 = {"layer_norm_epsilon": "attention.layer_norm_epsilon", "n_inner": "feed_forward_length"}
 
 ARCHITECTURES = {
@@ -219,12 +249,15 @@ ARCHITECTURES = {
         "minimax_m2", {}, lambda keys: _sigmoid_experts(keys) | {"use_qk_norm": True, "norm_topk_prob": True}
     ),
     "mistral3": Architecture("llama", pairs_rope=True),
+    "nemotron_h": Architecture("nemotron_h", _NEMOTRON, _nemotron),
+    "nemotron_h_moe": Architecture("nemotron_h", _NEMOTRON, _nemotron),
     "phi3": Architecture("phi3", {"sliding_window": "attention.sliding_window"}),
     "qwen2": Architecture("qwen2"),
     "qwen3": Architecture("qwen3"),
-    "qwen35": Architecture("qwen3_5_text", _QWEN35, _qwen35, shifts_norms=True),
-    "qwen35moe": Architecture("qwen3_5_moe_text", _QWEN35, _qwen35, shifts_norms=True),
+    "qwen35": Architecture("qwen3_5_text", _QWEN35, _qwen35, shifts_norms=True, tiles_heads=True),
+    "qwen35moe": Architecture("qwen3_5_moe_text", _QWEN35, _qwen35, shifts_norms=True, tiles_heads=True),
     "qwen3moe": Architecture("qwen3_moe", {}, lambda keys: {"norm_topk_prob": True}),
+    "qwen3next": Architecture("qwen3_next", _QWEN35, _qwen35, shifts_norms=True),
     "smollm3": Architecture("smollm3", {}, _smollm3, pairs_rope=True),
 }
 

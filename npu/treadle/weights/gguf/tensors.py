@@ -17,8 +17,11 @@ from treadle.weights.tensors import DTYPES, Tensors, map_bytes
 from treadle_common.errors import UserError
 
 _FLOATS = "F32", "BF16", "F16"
-_EXPERT = re.compile(r"model\.layers\.(?P<layer>\d+)\.(\w+\.)?experts\.(?P<index>\d+)\.(?P<part>\w+)\.(?P<kind>\w+)")
-_PARTS = {"w1": "gate", "w3": "up", "w2": "down", "gate_proj": "gate", "up_proj": "up", "down_proj": "down"}
+_EXPERT = re.compile(r"\w+\.layers\.(?P<layer>\d+)\.(\w+\.)?experts\.(?P<index>\d+)\.(?P<part>\w+)\.(?P<kind>\w+)")
+_GRANITE = re.compile(r"model\.layers\.(\d+)\.(block_sparse_moe|shared_mlp)\.(input|output)_linear\.weight")
+_PARTS = {"w1": "gate", "w3": "up", "w2": "down", "input": "gate up", "output": "down"}
+_PARTS |= {f"{part}_proj": part for part in ("gate", "up", "down")}
+_QKVZ = ".in_proj_qkvz.weight"
 # What newer files of Qwen3.5 hold one after the other.
 _JOINED = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
 # To the names that the `gguf` package maps.
@@ -94,16 +97,14 @@ class GgufTensors(Tensors):
 
     def _unjoined(self, header: Header) -> Iterator[tuple[str, Entry]]:
         for name, entry in header.tensors.items():
-            if (
-                not (match := re.fullmatch(rf"(blk\.\d+)\.({'|'.join(_JOINED)})\.weight", name))
-                or len(entry.shape) != 2
-            ):
+            match = re.fullmatch(rf"(blk\.\d+)\.({'|'.join(_JOINED)})\.weight", name)
+            if not match or len(entry.shape) != 2:
                 yield name, entry
                 continue
             (rows, width), start, end = entry.shape, entry.span.start, entry.span.stop
             first = rows // 2
             if match[2] == "attn_qkv_gate":
-                first = rows - self.config.size("linear_num_value_heads") * self.config.size("linear_value_head_dim")
+                first = rows - self._value_width
             cut = start + (end - start) // rows * first
             pieces = (first, slice(start, cut)), (rows - first, slice(cut, end))
             for part, (count, span) in zip(_JOINED[match[2]], pieces, strict=True):
@@ -116,19 +117,13 @@ class GgufTensors(Tensors):
         return self._decoded(self._header.tensors[name]).flatten().tolist()
 
     def _stored_names(self, name: str) -> list[str]:
-        """Granite's gates and up projections, which are one tensor, are two here. So may DeepSeek's `kv_b_proj` be."""
-        if match := re.fullmatch(
-            r"model\.layers\.(\d+)\.(block_sparse_moe|shared_mlp)\.(in|out)put_linear\.weight", name
-        ):
-            ending = (
-                "_exps"
-                if match[2] == "block_sparse_moe"
-                else "_shexp" * bool(self.config.size("num_local_experts", least=0))
-            )
-            return [
-                f"blk.{match[1]}.ffn_{part}{ending}.weight"
-                for part in (["gate", "up"] if match[3] == "in" else ["down"])
-            ]
+        """The converter makes two tensors of Granite's `input_linear`, of `in_proj_qkvz` and of `kv_b_proj`."""
+        if match := _GRANITE.fullmatch(name):
+            shared = "_shexp" if self.config.size("num_local_experts", least=0) else ""
+            ending, parts = "_exps" if match[2] == "block_sparse_moe" else shared, _PARTS[match[3]].split()
+            return [f"blk.{match[1]}.ffn_{part}{ending}.weight" for part in parts]
+        if name.endswith(_QKVZ):
+            return [f"blk.{name.split('.')[2]}.attn_{part}.weight" for part in ("qkv", "gate")]
         if self._is_split_by_head(name):
             return [f"blk.{name.split('.')[2]}.attn_{part}_b.weight" for part in "kv"]
         if expert := _EXPERT.fullmatch(name):
@@ -147,6 +142,9 @@ class GgufTensors(Tensors):
         if self._is_split_by_head(name):
             heads, plain, value = map(self.config.size, ("num_attention_heads", "qk_nope_head_dim", "v_head_dim"))
             return [self._entry(names[0], (heads, shape[1], plain)), self._entry(names[1], (heads, value, shape[1]))]
+        if name.endswith(_QKVZ):
+            gates = self._value_width
+            return [self._entry(names[0], (shape[0] - gates, shape[1])), self._entry(names[1], (gates, shape[1]))]
         if len(names) > 1:
             return [self._entry(each, (*shape[:-2], shape[-2] // 2, shape[-1])) for each in names]
         if not (expert := _EXPERT.fullmatch(name)):
@@ -154,9 +152,8 @@ class GgufTensors(Tensors):
         count, halves = self.config.size("num_local_experts"), 1 + ("ffn_gate_up_exps" in names[0])
         whole = self._entry(names[0], (count, halves * shape[0], *shape[1:]))
         size = (whole.span.stop - whole.span.start) // (count * halves)
-        start = whole.span.start + size * (
-            halves * int(expert["index"]) + (halves == 2 and _PARTS[expert["part"]] == "up")
-        )
+        is_second = halves == 2 and _PARTS[expert["part"]] == "up"
+        start = whole.span.start + size * (halves * int(expert["index"]) + is_second)
         return [replace(whole, shape=shape, span=slice(start, start + size))]
 
     def _entry(self, name: str, shape: tuple[int, ...]) -> Entry:
@@ -194,6 +191,14 @@ class GgufTensors(Tensors):
         """Where each stored row came from, if the converter moved them."""
         if self._architecture.pairs_rope and re.search(r"\.[qk]_proj\.", name):
             return torch.arange(count, device="cpu").view(-1, 2, self.config.size("head_dim") // 2).mT.flatten()
+        if name.endswith(_QKVZ):  # Each key head had its own stretch of queries, keys, values and gates.
+            heads, key_dim = self.config.size("linear_num_key_heads"), self.config.size("linear_key_head_dim")
+            sizes = [key_dim] * 2 + [self._value_width // heads] * 2
+            return torch.cat(
+                [each.flatten() for each in torch.arange(count, device="cpu").view(heads, -1).split(sizes, 1)]
+            )
+        if not self._architecture.tiles_heads:
+            return None
         if re.search(r"linear_attn\.(in_proj_[zab]\.|A_log|dt_bias)", name):
             return self._value_heads(count)
         if re.search(r"linear_attn\.(in_proj_qkv|conv1d)", name):
@@ -203,11 +208,15 @@ class GgufTensors(Tensors):
 
     def _columns(self, name: str) -> Tensor | None:
         """As `_rows`."""
-        if not name.endswith("linear_attn.out_proj.weight"):
+        if not (self._architecture.tiles_heads and name.endswith("linear_attn.out_proj.weight")):
             return None
         heads = self.config.size("linear_num_value_heads")
         is_moved = heads != self.config.size("linear_num_key_heads")
-        return self._value_heads(heads * self.config.size("linear_value_head_dim")) if is_moved else None
+        return self._value_heads(self._value_width) if is_moved else None
+
+    @property
+    def _value_width(self) -> int:
+        return self.config.size("linear_num_value_heads") * self.config.size("linear_value_head_dim")
 
     def _value_heads(self, count: int) -> Tensor:
         """In the file, the first of each key head's value heads come first."""
