@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
+from treadle.backends.interface import Backend
 from treadle.backends.step import RunStep
 from treadle_common import atomic
 from treadle_common.errors import UserError
@@ -18,9 +19,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _MOST_SPANS = 200_000
-_OPERATORS = (
-    "embed rms_norm linear linear_heads route experts write_cache write_latent_cache attend convolve delta_rule"
-)
+_SET_UP = ("vector", "table", "matrix", "adopt", "adapted", "cache", "require", "prepare")
+_OPERATORS = [name for name, each in vars(Backend).items() if callable(each) and name[0] != "_" and name not in _SET_UP]
 
 
 class Trace:
@@ -42,7 +42,7 @@ class Trace:
     def instrument(self, groups: Iterable[object], backend: object | None) -> None:
         """A replayed step is one call, so a backend's operators show only when they run one by one."""
         spans = [(group, name) for group in groups for name in ("all_to_all", "all_reduce")]
-        for owner, name in spans + [(backend, name) for name in _OPERATORS.split() if backend]:
+        for owner, name in spans + [(backend, name) for name in _OPERATORS if backend]:
             setattr(owner, name, self._wrap(name, getattr(owner, name)))
 
     def wrap_step(self, name: str, run_step: RunStep) -> RunStep:
