@@ -30,7 +30,7 @@ def pytest_test(name, srcs, hardware = ["cpu"], slow = False, deps = [], data = 
             args = ["-m", repr(selection)] + ["$(rootpath {})".format(src) for src in srcs],
             deps = deps + ["//:conftest"],
             data = data + ["//:pyproject.toml"],
-            tags = tags + marks,
+            tags = tags + [mark for mark in marks if mark not in tags],
             target_compatible_with = [] if PRESENT[marks[0]] else select({
                 "@hardware//:required": [],
                 "//conditions:default": ["@platforms//:incompatible"],

@@ -38,6 +38,7 @@ pytest_test(
     srcs = ["test_smollm2_135m.py"],
     data = ["@smollm2_135m"],
     slow = True,
+    tags = ["slow"],
     deps = [":models"],
 )
 

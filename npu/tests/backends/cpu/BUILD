@@ -66,6 +66,7 @@ pytest_test(
         ":emulated_libraries",
         ":sanitized_libraries",
     ],
+    tags = ["slow"],  # It builds four more libraries.
     deps = [
         "//npu/treadle/backends",
         "//npu/treadle/engine",
