@@ -61,8 +61,9 @@ def distance(ours, expected):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_calibration_beats_plain_rounding_in_every_family(made, family):
+def test_calibration_beats_plain_rounding_in_every_family(made, family, monkeypatch):
     source, checkpoint, engine = made(family)
+    monkeypatch.setattr("treadle.runtime.source.int8_matrices", lambda *_: [])  # The same matrices in four bits.
     exact, calibrated = logits(source, quant="none"), logits(checkpoint)
     assert distance(calibrated, exact) < 0.9 * distance(logits(source, quant="int4"), exact) < 0.5
     assert torch.equal(logits(engine), calibrated)
@@ -97,6 +98,20 @@ def test_build_rounds_a_wider_checkpoint_as_generate_does(made, caplog, tmp_path
     engine = build_engine(tmp_path / "wide", tmp_path / "engine", "--quant=int4")
     assert "rounded plainly" in caplog.text
     assert torch.equal(logits(engine), logits(source, quant="int4"))
+
+
+@pytest.mark.parametrize("family", ["llama", "granitemoe"])
+def test_with_no_calibration_the_sensitive_matrices_stay_int8(tmp_path, monkeypatch, family):
+    source = tiny.write_model(tmp_path / "source", family, num_hidden_layers=8)
+    convert.run([f"--model={source}", f"--output-dir={tmp_path}/wide", "--quant=none"])
+    engine = build_engine(tmp_path / "wide", tmp_path / "engine", "--quant=int4")
+    spared = [name.split(".")[2:4] for name in json.loads((engine / "treadle.json").read_text())["int8_matrices"]]
+    assert [layer for layer, part in spared if part == "self_attn"] == [*"01234567"]
+    assert [layer for layer, part in spared if part != "self_attn"] == ["0", "7"]
+    exact, mixed = logits(source, quant="none"), logits(source, quant="int4")
+    assert torch.equal(logits(engine), mixed)
+    monkeypatch.setattr("treadle.runtime.source.int8_matrices", lambda *_: [])
+    assert distance(mixed, exact) < 0.8 * distance(logits(source, quant="int4"), exact)
 
 
 def test_an_engine_drafts_for_a_model_in_int8(made):

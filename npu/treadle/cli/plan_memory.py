@@ -16,10 +16,12 @@ from treadle.config.recipe.rules import tp_sizes
 from treadle.config.sampling import Sampling
 from treadle.distributed.plan import holds_experts_only
 from treadle.model.families import read_spec
+from treadle.model.linears import int8_matrices, mark_sensitive
 from treadle.model.parameters import Linear, MatrixSpec
 from treadle.model.spec import Layer, Spec
 from treadle.runtime.memory import Precision, context_for, dtype_name, sequence_bytes
 from treadle.runtime.settings import Settings
+from treadle.weights.manifest import read_manifest
 from treadle.weights.tensors import fp8_block
 from treadle_common import host
 from treadle_common.errors import UserError
@@ -37,6 +39,7 @@ def add_memory(
         return
     if not recipe.next_n or recipe.draft_model_path:
         spec = replace(spec, predictor=None)
+    spec = mark_sensitive(spec, int8_matrices(spec, read_manifest(path.parent, verify=False), settings.quant))
 
     notes = ["The draft model is not counted."] if recipe.draft_model_path else []
     notes += ["The layers are not split by pp_size."] if recipe.pp_size > 1 else []

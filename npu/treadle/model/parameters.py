@@ -20,6 +20,8 @@ class Linear:
     bias: bool = False
     kept: Kept | None = None
     """How its file holds it, if that wins over a `Scheme`."""
+    sensitive: bool = False
+    """Gives it the format of the head."""
 
     @property
     def linear(self) -> "Linear":
@@ -87,7 +89,7 @@ class MatrixSpec:
     def format(self, scheme: Scheme) -> Format | None:
         if self.role != "exact" and (kept := self.kept_formats()):
             return kept[0]
-        return None if self.role == "exact" else getattr(scheme, self.role)
+        return None if self.role == "exact" else getattr(scheme, "head" if self.first.linear.sensitive else self.role)
 
     def kept_formats(self) -> list[Format | None]:
         """Of each projection, if they keep their file's. They all become int8 where no kernel can take them so."""

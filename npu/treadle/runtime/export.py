@@ -13,6 +13,7 @@ from treadle.backends.interface import Setup
 from treadle.backends.operands import Matrix
 from treadle.backends.registry import BACKENDS
 from treadle.backends.step import Limits
+from treadle.model.linears import int8_matrices, mark_sensitive
 from treadle.model.loading import Loader, packed_name
 from treadle.model.parameters import Linear, MatrixSpec, VectorSpec
 from treadle.model.spec import Spec
@@ -48,7 +49,8 @@ def build(source: Source, output: Path, settings: Settings) -> None:
     context = context_for(settings, source.spec)
     target = BuildTarget(device="cpu", plan=settings.plan, max_context=context, max_batch_size=settings.max_batch_size)
     precision = Precision(settings, source.dtype)
-    specs = [source.spec.shard(precision.shard(rank)) for rank in range(settings.plan.world_size)]
+    whole = mark_sensitive(source.spec, int8_matrices(source.spec, source.manifest, settings.quant))
+    specs = [whole.shard(precision.shard(rank)) for rank in range(settings.plan.world_size)]
     backend = BACKENDS["cpu"].make(Setup(Limits(1, 1, 1, {}), precision.dtype, threads=threads_for(settings.threads)))
 
     def tensors() -> list[NamedTensors]:
@@ -113,7 +115,10 @@ def _write(
         folder = stack.enter_context(atomic.new_folder(output))
         tensors_by_rank = prepare()
         stack.enter_context(source.progress("Building" if target else "Converting"))
-        manifest = Manifest(quant=settings.quant, dtype=settings.dtype, engine=target, files={}, tensors={})
+        spared = int8_matrices(source.spec, source.manifest, settings.quant) if target else ()
+        manifest = Manifest(
+            quant=settings.quant, dtype=settings.dtype, engine=target, files={}, tensors={}, int8_matrices=spared
+        )
         for rank, tensors in enumerate(tensors_by_rank):
             with (folder / manifest.weights_file(rank)).open("wb") as file:
                 writer = TensorWriter(file, most_tensors)
@@ -123,5 +128,6 @@ def _write(
                 writer.finish()
             manifest.tensors.update((manifest.key(name, rank), value) for name, value in writer.checksums.items())
         for name, path in small_files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
             manifest.files[name] = file_digest(shutil.copyfile(path, folder / name))
         manifest.write(folder)

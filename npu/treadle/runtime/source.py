@@ -15,7 +15,7 @@ from treadle.config.json_file import Config
 from treadle.config.options import PathLike
 from treadle.model.adapters import open_adapter
 from treadle.model.families import model_type, read_spec
-from treadle.model.linears import linears, map_linears
+from treadle.model.linears import int8_matrices, linears, map_linears, mark_sensitive
 from treadle.model.loading import Loader, PackedLoader
 from treadle.model.parameters import Linear, VectorSpec
 from treadle.model.spec import Spec
@@ -62,7 +62,9 @@ class Source:
         return self.manifest.quant if self.manifest and self.is_engine else asked
 
     def as_run(self, settings: Settings) -> "Source":
-        """With the weights marked that keep the precision of their file."""
+        """With the weights marked that keep the precision of their file, or more than `quant` gives the others."""
+        if names := int8_matrices(self.spec, self.manifest, settings.quant):
+            return replace(self, spec=mark_sensitive(self.spec, names))
         if self.manifest or not settings.keeps_formats:
             return self
         kept = {each: self.tensors.kept(each.name, each.shape) for each in linears(self.spec)}
@@ -87,7 +89,7 @@ class Source:
         if self.quant(quant) == "int4" and not (self.manifest and self.manifest.quant == "int4"):
             logging.getLogger("treadle").warning(
                 "the int4 weights of %s are rounded plainly; `treadle convert --quant int4` calibrates them, "
-                "and errs far less",
+                "which does better in less memory",
                 self.name,
             )
         return (PackedLoader if self.is_engine else Loader)(self.tensors, backend, SCHEMES[self.quant(quant)])

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import typing
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from treadle_common.errors import UserError
 WEIGHTS_FILE = "weights.safetensors"
 SMALL_FILES = (
     "added_tokens.json",
+    "additional_chat_templates/tool_use.jinja",
     "chat_template.jinja",
     "config.json",
     "generation_config.json",
@@ -50,6 +52,8 @@ class Manifest:
     """The SHA-256 of each small file."""
     tensors: dict[str, str | int]
     """The `checksum` of each tensor, under its `key`."""
+    int8_matrices: Sequence[str] = ()
+    """Of the layers, in an int4 engine that was not calibrated."""
 
     def weights_file(self, rank: int) -> str:
         return f"weights.rank{rank}.safetensors" if self.is_split else WEIGHTS_FILE
@@ -94,6 +98,7 @@ def read_manifest(folder: Path, verify: bool = True) -> Manifest | None:
         engine=engine,
         files={name: files.text(name) for name in files},
         tensors={name: tensors.text(name) if has_xxhash else tensors.size(name, least=0) for name in tensors},
+        int8_matrices=document.items("int8_matrices", str),
     )
     for name, digest in manifest.files.items() if verify else ():
         if not (folder / name).is_file() or file_digest(folder / name) != digest:
