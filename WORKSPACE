@@ -53,6 +53,21 @@ hub_model(
     model = "ibm-granite/granite-4.0-350m",
 )
 
+hub_model(
+    name = "all_minilm",
+    model = "sentence-transformers/all-MiniLM-L6-v2",
+)
+
+hub_model(
+    name = "e5_small",
+    model = "intfloat/e5-small-v2",
+)
+
+hub_model(
+    name = "ms_marco_minilm",
+    model = "cross-encoder/ms-marco-MiniLM-L6-v2",
+)
+
 googletest(name = "googletest")
 
 simde(name = "simde")

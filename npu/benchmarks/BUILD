@@ -31,6 +31,12 @@ py_binary(
 )
 
 py_binary(
+    name = "embedding_speed",
+    srcs = ["embedding_speed.py"],
+    deps = ["//npu:cli"],
+)
+
+py_binary(
     name = "drafting",
     srcs = ["drafting.py"],
     deps = ["//npu:cli"],

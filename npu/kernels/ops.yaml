@@ -36,6 +36,7 @@ enums:
   BlockFormat: [Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4, W4_G32, W4_G128, W8_G64]
   # As `Activation` of backends/operands.py names them.
   Activation: [GELU_ERF, GELU_TANH, RELU2, SWIGLU_CLAMPED, SWIGLU_CLAMPED_AFTER, SWIGLU_OAI]
+  PoolingMode: [CLS, MEAN, MAX]
 
 ops:
   - name: gather_rows
@@ -45,6 +46,15 @@ ops:
       indices: i32[capacity]
       table: floats[entries, width]
       scale: float
+      out: mut f32[capacity, width]
+
+  - name: pool
+    doc: One row for each sequence `s`, from the rows from `bounds[s]` to `bounds[s + 1]`. CLS takes the first.
+    args:
+      sequences: i32[1]
+      bounds: i32[most_bounds]
+      x: f32[capacity, width]
+      mode: PoolingMode
       out: mut f32[capacity, width]
 
   - name: gather_int8
@@ -568,14 +578,16 @@ ops:
 
   - name: attend
     doc: >
-      Causal attention of the first `heads` of each token's heads over its sequence's pages. In a latent cache, each key
-      starts with its value. A `window` or `soft_cap` of 0 is none. `partials` is scratch space. `lse` takes the
-      log-sum-exp of each head's scores. No page that lies wholly before a window is read.
+      Attention of the first `heads` of each token's heads over its sequence's pages, up to the position `last_visible`,
+      which in causal attention is the token's own. In a latent cache, each key starts with its value. A `window` or
+      `soft_cap` of 0 is none. `partials` is scratch space. `lse` takes the log-sum-exp of each head's scores.
+      No page that lies wholly before a window is read.
     args:
       rows: i32[1]
       positions: i32[capacity]
       table_starts: i32[capacity]
       page_tables: i32[table_entries]
+      last_visible: i32[capacity]
       queries: f32[capacity, all_heads, head_dim]
       itemsize: int
       cache: u8[pages, kv_heads, page_bytes]

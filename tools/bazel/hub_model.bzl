@@ -2,15 +2,16 @@
 
 load(":python_env.bzl", "interpreter", "run_checked")
 
+# Of the folders inside a model, only 1_Pooling is read.
 _DOWNLOAD = """
 import sys, huggingface_hub
-print(huggingface_hub.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:], ignore_patterns=["*/*"]))
+print(huggingface_hub.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:], ignore_patterns=["[!1]*/*"]))
 """
 
 _BUILD = """\
 filegroup(
     name = "{name}",
-    srcs = glob(["model/*"]),
+    srcs = glob(["model/*", "model/1_Pooling/*"]),
     visibility = ["//visibility:public"],
 )
 """

@@ -46,9 +46,9 @@ def new_folder(path: Path) -> Iterator[Path]:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             cleanup.callback(shutil.rmtree, partial, ignore_errors=True)
             for leftover in partial.iterdir():  # Of a writer that was killed.
-                leftover.unlink()
+                shutil.rmtree(leftover) if leftover.is_dir() and not leftover.is_symlink() else leftover.unlink()
             yield partial
-            for written in partial.iterdir():
+            for written in filter(Path.is_file, partial.rglob("*")):
                 _flush(written)
             partial.replace(target)
     except BlockingIOError as error:

@@ -1,4 +1,4 @@
-// Causal attention over the paged cache, with one order of additions for prefill and decode.
+// Attention over the paged cache, with one order of additions for prefill and decode.
 //
 // A context is cut into spans at fixed positions. Each span gives a softmax of its own, and those are merged from first
 // to last. One thread may do all that, or several may take a span each: the bits are the same.
@@ -29,7 +29,8 @@ class Attention {
         partial_size_(kWeighted + RoundUp(args.value_dim, kPanel)) {}
 
   void Run(Team& team) const {
-    const int64_t spans = *std::max_element(args_.positions, args_.positions + tokens_) / kSpan + 1;
+    const int32_t* last = args_.last_visible;
+    const int64_t spans = *std::max_element(last, last + tokens_) / kSpan + 1;
     const bool too_few_tasks = team.size() > 1 && tasks_ < 4 * team.size();
     if (too_few_tasks && spans > 1 && tokens_ * args_.heads * spans * partial_size_ <= args_.partial_floats) {
       return RunSplit(team, spans);
@@ -76,7 +77,7 @@ class Attention {
     query.vector.Set(args_.queries + (token * args_.all_heads + head) * args_.head_dim, args_.head_dim);
     query.vector.scale *= args_.scale * kLog2E;
     query.begin = FirstVisible(args_.positions[token]);
-    query.end = args_.positions[token] + 1;
+    query.end = args_.last_visible[token] + 1;
     query.id = token * args_.heads + head;
   }
 
@@ -123,8 +124,9 @@ class Attention {
     const int64_t ids = tokens_ * args_.heads, size = CeilDiv(kMergesInTask, spans);
     team.ForEach(CeilDiv(ids, size), [&](int64_t task) {
       for (int64_t id = task * size; id < std::min(ids, (task + 1) * size); ++id) {
-        const int64_t position = args_.positions[id / args_.heads], first = FirstVisible(position) / kSpan;
-        for (int64_t span = first + 1; span <= position / kSpan; ++span) Merge(partial(id, first), partial(id, span));
+        const int64_t token = id / args_.heads, first = FirstVisible(args_.positions[token]) / kSpan;
+        const int64_t last = args_.last_visible[token] / kSpan;
+        for (int64_t span = first + 1; span <= last; ++span) Merge(partial(id, first), partial(id, span));
         Finish(partial(id, first), id);
       }
     });

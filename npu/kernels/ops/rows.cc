@@ -17,6 +17,22 @@ void GatherRows(const GatherRowsArgs& args, Team& team) {
   });
 }
 
+void Pool(const PoolArgs& args, Team& team) {
+  team.ForEach(*args.sequences, [&](int64_t sequence) {
+    const int64_t width = args.width, first = args.bounds[sequence];
+    const int64_t count = args.mode == PoolingMode::kCls ? 1 : args.bounds[sequence + 1] - first;
+    const bool is_max = args.mode == PoolingMode::kMax;
+    for (int64_t i = 0; i < width; i += kLanes) {
+      Vec pooled = Load(args.x + first * width + i, width - i);
+      for (int64_t row = first + 1; row < first + count; ++row) {
+        const Vec x = Load(args.x + row * width + i, width - i);
+        pooled = is_max ? Max(pooled, x) : pooled + x;
+      }
+      Store(args.out + sequence * width + i, is_max ? pooled : pooled / Splat(count), width - i);
+    }
+  });
+}
+
 void RmsNorm(const RmsNormArgs& args, Team& team) {
   team.ForRows(*args.rows, [&](int64_t row) {
     NormRow(args.x + row * args.width, args.weight, args.eps, args.width, args.add, args.out + row * args.width);

@@ -24,14 +24,20 @@ pytest_test(
     ],
 )
 
-# It has only slow tests, so that a usual run fetches neither model.
+# It has only slow tests, so that a usual run fetches none of the models.
 pytest_test(
     name = "real_weights_test",
     timeout = "long",
-    srcs = ["test_real_weights.py"],
+    srcs = [
+        "test_real_encoders.py",
+        "test_real_weights.py",
+    ],
     data = [
+        "@all_minilm",
+        "@e5_small",
         "@gpt2",
         "@granite_4_350m",
+        "@ms_marco_minilm",
     ],
     hardware = [],
     slow = True,

@@ -83,6 +83,17 @@ pytest_test(
 )
 
 pytest_test(
+    name = "embeddings_test",
+    timeout = "long",
+    srcs = ["test_embeddings.py"],
+    slow = True,
+    deps = [
+        "//npu:cli",
+        "//npu/tests/server:served",
+    ],
+)
+
+pytest_test(
     name = "gptq_test",
     timeout = "long",
     srcs = ["test_gptq.py"],

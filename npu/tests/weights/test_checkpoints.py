@@ -18,7 +18,7 @@ def edit_config(folder, **changes):
     [
         ({"architectures": ["MptForCausalLM"], "model_type": "mpt"}, "unknown architecture MptForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "unknown architecture"),
-        ({"architectures": None, "model_type": "bert"}, "model_type 'bert'"),
+        ({"architectures": None, "model_type": "t5"}, "model_type 't5'"),
         ({"rope_scaling": {"rope_type": "spiral"}}, "unknown RoPE kind 'spiral'"),
         ({"rope_parameters": {"type": "linear"}}, "rope_parameters: factor is missing"),
         ({"rope_scaling": tiny.YARN | {"ramp": 2}}, "rope_scaling: Treadle's yarn RoPE has no ramp"),

@@ -178,3 +178,13 @@ def _scan(step: Step, cache: Cache[SlotSpec], advance: Callable[[Tensor, int], t
             if target != NO_SLOT:
                 slots[target] = state
     return torch.stack(outputs)
+
+
+# Each chunk as a whole
+
+
+def pool(step: Step, x: Tensor, mode: str) -> Tensor:
+    chunks = (x[rows] for rows, _ in step.by_chunk())
+    return torch.stack(
+        [each[0] if mode == "cls" else each.amax(0) if mode == "max" else each.mean(0) for each in chunks]
+    )

@@ -195,6 +195,15 @@ class Backend(abc.ABC, Generic[R, B]):
 
     # Operators that run in plain torch unless a backend has its own. The two files of defaults define them.
 
+    def embed_types(self, batch: B, table: Tensor) -> R:
+        """The row of a `vector`, `[types, width]`, for each token's type."""
+        rows = RowsSpec(self.limits.tokens, table.shape[1])
+        return self.apply(lambda: [table[batch.step.token_types]], [], [rows])[0]
+
+    def pool(self, batch: B, x: R, mode: Literal["cls", "mean", "max"]) -> R:
+        """One row for each chunk."""
+        return self._plain(lambda x: defaults.pool(batch.step, x, mode), x.shape[1], x)
+
     def layer_norm(self, x: R, norm: Norm, bias: Tensor) -> R:
         return self._plain(lambda x: defaults.layer_norm(x, norm, bias), x.shape[1], x)
 

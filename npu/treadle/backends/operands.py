@@ -111,6 +111,8 @@ class Heads:
     """Scores become `soft_cap * tanh(score / soft_cap)`; 0 is no cap."""
     needs_lse: bool = False
     """Whether `attend` will be asked for the log-sum-exp."""
+    is_causal: bool = True
+    """If not, a query sees all of its chunk, which is a whole sequence."""
 
     @property
     def state(self) -> State:
@@ -130,7 +132,7 @@ class LatentHeads:
     scale: float
     interleaved: bool
     """Whether RoPE pairs neighbours, and not the two halves."""
-    kv, window, soft_cap, state = 1, 0, 0.0, Paged()
+    kv, window, soft_cap, is_causal, state = 1, 0, 0.0, True, Paged()
 
     def block_bytes(self, dtype: torch.dtype) -> int:
         return PAGE_SIZE * (self.rank + self.rotary_dim) * dtype.itemsize

@@ -198,7 +198,8 @@ class ReferenceBackend(Backend[Tensor, TensorBatch]):
                 scores = defaults.soft_cap(scores, heads.soft_cap)
             order = torch.arange(len(places), device=places.device)
             age = order[-len(grouped) :, None] - order
-            scores = scores.masked_fill((age < 0) | (age >= (heads.window or len(places))), -torch.inf)
+            if heads.is_causal:
+                scores = scores.masked_fill((age < 0) | (age >= (heads.window or len(places))), -torch.inf)
             mixes.append(torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values))
             totals += [scores.logsumexp(-1).flatten(0, 1).T] if lse else []
         return self._finish(torch.cat(mixes).flatten(1)), torch.cat(totals) if lse else None

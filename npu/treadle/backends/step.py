@@ -71,6 +71,8 @@ class Chunk(NamedTuple):
     replica: int = 0
     adapter: int = 0
     """Its LoRA adapter, numbered from 1."""
+    token_types: Sequence[int] = ()
+    """In an encoder, which text of a pair each token belongs to."""
 
 
 class Step:
@@ -79,13 +81,15 @@ class Step:
     def __init__(self, chunks: Sequence[Chunk] = ()) -> None:
         self.chunks = chunks
         self.token_ids: list[int] = []
+        self.token_types: list[int] = []
         self.positions: list[int] = []
         self.output_rows: list[int] = []
         self.draws: list[Draw | None] = []
         self.bounds = [0]
         """Chunk `i` has the rows from `bounds[i]` to `bounds[i + 1]`."""
-        for token_ids, start, _, draws, _, _ in chunks:
+        for token_ids, start, _, draws, _, _, token_types in chunks:
             self.token_ids += token_ids
+            self.token_types += token_types
             self.positions += range(start, start + len(token_ids))
             self.bounds.append(end := len(self.token_ids))
             self.output_rows += range(end - len(draws), end)

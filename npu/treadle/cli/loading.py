@@ -28,10 +28,10 @@ _STOP_SECONDS = 5
 _PIPE = re.compile(r"(?<=[\0=])/(?:dev|proc/self)/fd/\d+|(?:recipe|flagfile)[\0=]/dev/stdin")
 
 
-def load(settings: Settings, grace: float = 0) -> "Runtime":
+def load(settings: Settings, grace: float = 0, generates: bool = True) -> "Runtime":
     """Returns in rank 0 alone. A process on its own starts the ranks, and any other rank loads and follows.
 
-    `grace` is how long rank 0 may go on working after SIGTERM.
+    `grace` is how long rank 0 may go on working after SIGTERM. With `generates`, a model that only pools is refused.
     """
     stopping.terminate_at_once()  # There is no file to remove, and a rank may wait in a collective for any time.
     if (world_size := settings.plan.world_size) > 1:
@@ -40,6 +40,8 @@ def load(settings: Settings, grace: float = 0) -> "Runtime":
         if membership.rank:
             _follow(settings)
     runtime = _runtime(settings)
+    if generates:
+        runtime.check_generates()
     if runtime.executor:
         atexit.register(_dismiss, runtime.executor)
     return runtime

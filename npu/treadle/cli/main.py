@@ -12,6 +12,7 @@ from treadle_common.errors import UserError
 _COMMANDS = {
     "generate": ("generate", "Continue prompts."),
     "chat": ("chat", "Talk with a model."),
+    "embed": ("embed", "Turn texts into vectors, or score them against a query."),
     "serve": ("serve", "Answer OpenAI's and Anthropic's HTTP requests."),
     "convert": ("convert", "Write a portable, quantised checkpoint."),
     "build": ("build", "Pack a checkpoint into an engine that starts at once."),

@@ -24,7 +24,7 @@ _EXTRA = ("prometheus_client", "pydantic", "starlette", "uvicorn")
 
 @dataclass(frozen=True, kw_only=True)
 class Flags:
-    """Answers OpenAI's completions, chat and responses, and Anthropic's messages, over HTTP."""
+    """Answers OpenAI's completions, chat, responses and embeddings, Anthropic's messages, and reranking, over HTTP."""
 
     host: str = flag("The address to listen on; 0.0.0.0 is every network.", default="127.0.0.1")
     port: int = flag("The port; 0 takes a free one.", default=8000, minimum=0, maximum=65535)
@@ -48,7 +48,7 @@ def run(argv: list[str]) -> None:
     if api_key is not None and not (api_key := api_key.strip()):
         raise UserError("the API key is empty; give --api-key or TREADLE_API_KEY a value, or leave both out")
     origins = tuple(map(_origin, flags.cors_origin))
-    runtime = load(resolve(flags.model, uses=()), grace=flags.grace_seconds + 3 * PARTING_SECONDS)
+    runtime = load(resolve(flags.model, uses=()), grace=flags.grace_seconds + 3 * PARTING_SECONDS, generates=False)
 
     from treadle.server.lifetime import Server, listen  # Only now, since only the first rank serves.
 
@@ -76,7 +76,7 @@ def run(argv: list[str]) -> None:
         if api_key is None and not ipaddress.ip_address(host).is_loopback:
             _log.warning("anyone who can reach %s may use this server; set --api-key", host)
         placement, pages = runtime.placement, runtime.engine.load().blocks // runtime.settings.plan.attn_dp_size
-        sizes = placement.cache_bytes, pages, placement.limits.context
+        sizes = placement.cache_bytes, pages, runtime.prompts.context
         _log.info("the cache's budget is %d bytes, in %d pages; the context is %d tokens", *sizes)
         _log.info("serving %s at http://%s:%d", config.names[0], f"[{host}]" if ":" in host else host, port)
         server.run([listener])

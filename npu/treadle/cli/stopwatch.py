@@ -9,11 +9,12 @@ from treadle.runtime.outputs import Piece
 from treadle.runtime.timing import summarize
 
 if TYPE_CHECKING:
+    from treadle.engine.encoder import EncoderEngine
     from treadle.engine.engine import Engine
 
 
 class Stopwatch:
-    def __init__(self, engine: "Engine") -> None:
+    def __init__(self, engine: "Engine | EncoderEngine") -> None:
         self._engine = engine
         self._times: list[float] = []
         self._tokens: dict[int, collections.Counter[int]] = collections.defaultdict(collections.Counter)

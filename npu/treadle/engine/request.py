@@ -3,7 +3,7 @@
 import abc
 import array
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from treadle.backends.step import PAGE_SIZE, Draw, Logits
 from treadle_common.errors import TreadleError
@@ -15,6 +15,8 @@ class Request(abc.ABC):
     def __init__(self, token_ids: Iterable[int], wanted: int, adapter: int = 0) -> None:
         self.token_ids = list(token_ids)
         self.adapter = adapter
+        self.token_types: Sequence[int] = ()
+        """For an encoder, which text of a pair each token belongs to. None is the first for all."""
         self.wanted = wanted
         """The first position whose output is still owed. Only what lies before it can come from a cached prefix."""
         self.computed = 0

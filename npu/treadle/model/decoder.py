@@ -31,12 +31,14 @@ class Decoder:
         builder = Builder(load, spec.width, plan := plan or Plan(), groups or {}, dtype)
         self._spec, self._backend = spec, load.backend
         # The largest tensor goes first, while nothing else takes memory.
-        self._head, self._head_ranks = load.matrix(spec.head), builder.parallel(plan.lmhead_tp_size)
+        if not spec.pooling:
+            self._head, self._head_ranks = load.matrix(spec.head), builder.parallel(plan.lmhead_tp_size)
         self._table, self._table_ranks = load.table(spec.embedding), builder.parallel(plan.embed_tp_size)
         self._table_rows = spec.embedding.first.rows if isinstance(spec.embedding.first, Part) else None
         self._prologue = spec.prologue and spec.prologue.build(builder)
         self._layers = [_BuiltLayer(layer, builder) for layer in spec.layers]
         self._norm = build_norm(builder, spec.final_norm)
+        self._pool = spec.pooling and spec.pooling.build(builder)
         if mtp := spec.predictor:
             self._mtp_norms = [load.norm(norm) for norm in (mtp.embedding_norm, mtp.hidden_norm, mtp.final_norm)]
             self._mtp_projection, self._mtp_layer = load.matrix(mtp.projection), _BuiltLayer(mtp.layer, builder)
@@ -48,15 +50,16 @@ class Decoder:
         ]
 
     def forward(self, batch: Batch, keep: Keep | None = None) -> Rows:
-        """The logits of the batch's output rows. `keep` is shown every token's final state, for `predict`."""
+        """The output rows' logits, or each text's pooled row. `keep` is shown every final state, for `predict`."""
         forward, hidden = self._embed(batch)
+        needs_all_rows = keep or (self._spec.pooling and self._spec.pooling.needs_all_rows)
         for layer in self._layers:
-            hidden = layer(forward, hidden, outputs_only=layer is self._layers[-1] and not keep)
+            hidden = layer(forward, hidden, outputs_only=layer is self._layers[-1] and not needs_all_rows)
         hidden = self._norm(hidden)
         if keep:
             self._show(hidden, keep)
             hidden = self._backend.output_rows(batch, hidden)
-        return self._logits(hidden)
+        return self._pool(forward, hidden) if self._pool else self._logits(hidden)
 
     def predict(self, batch: Batch, states: Callable[[], torch.Tensor], keep: Keep) -> Rows:
         """The MTP layer: from the state before each token, and that token, the logits of the token after it."""

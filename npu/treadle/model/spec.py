@@ -1,15 +1,16 @@
 """A model, described in layer kinds and the checkpoint's names. A family makes one from config.json."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from treadle.backends.operands import CacheSpec
+from treadle.backends.operands import CacheSpec, Heads
 from treadle.distributed.plan import share
 from treadle.model.layers.hyper_connection import HyperConnection
 from treadle.model.layers.kind import Declared, FeedForward, Mixer, NoFeedForward, Shard, Stage
 from treadle.model.layers.norm import AnyNorm
-from treadle.model.parameters import MatrixSpec, NormSpec
+from treadle.model.layers.pooling import Pooling
+from treadle.model.parameters import MatrixSpec, NormSpec, Parameter
 from treadle_common.errors import UserError
 
 
@@ -57,10 +58,12 @@ class Spec(Declared):
     embedding_scale: float = 1.0
     prologue: Stage | None = None
     layers: Sequence[Layer]
-    final_norm: AnyNorm
+    final_norm: AnyNorm | None
     logit_cap: float = 0.0
     """As `Heads.soft_cap`."""
     predictor: Predictor | None = None
+    pooling: Pooling | None = None
+    """Of an embedding or reranking model. It takes the place of the head, which is then not read."""
 
     @property
     def vocabulary(self) -> int:
@@ -74,10 +77,26 @@ class Spec(Declared):
     def all_layers(self) -> list[Layer]:
         return [*self.layers, *([self.predictor.layer] if self.predictor else [])]
 
+    @property
+    def is_encoder(self) -> bool:
+        """Whether its tokens see both ways."""
+        return any(isinstance(each, Heads) and not each.is_causal for each in self.layers[0].state())
+
+    def weights(self) -> Iterator[Parameter]:
+        weights = super().weights()
+        if self.pooling:
+            next(weights)  # The head comes first.
+        return weights
+
     def state(self) -> list[CacheSpec]:
-        return [cache for layer in self.all_layers for cache in layer.state()]
+        """An encoder's layers take turns with one cache."""
+        caches = [cache for layer in self.all_layers for cache in layer.state()]
+        return list(dict.fromkeys(caches)) if self.is_encoder else caches
 
     def shard(self, shard: Shard) -> Self:
+        if self.pooling and shard.plan.world_size > 1:
+            raise UserError("an embedding or reranking model runs on one rank, so world_size must be 1")
+
         def words(matrix: MatrixSpec, size: int) -> MatrixSpec:
             if self.vocabulary < size:
                 raise UserError(f"embed_tp_size and lmhead_tp_size must be at most the vocabulary of {self.vocabulary}")

@@ -26,6 +26,8 @@ def open_draft_model(settings: Settings, source: Source) -> Source:
     """Every rank holds the whole of it."""
     assert settings.draft_model_path
     draft = open_source(settings.draft_model_path, None, source.vocab_file, random_weights=settings.random_weights)
+    if draft.spec.pooling:
+        raise UserError(f"{draft.name} is an embedding or reranking model, so it cannot draft")
     if draft.manifest and draft.is_engine:
         check_engine(draft.folder, draft.manifest, settings.device, settings.backend, Plan())
     samples = (each.tokenizer().encode(_SAMPLE, False) for each in (draft, source))

@@ -13,6 +13,7 @@ from treadle.backends.interface import Setup
 from treadle.backends.operands import Matrix
 from treadle.backends.registry import BACKENDS
 from treadle.backends.step import Limits
+from treadle.config.pooling import POOLING_FILES
 from treadle.model.linears import int8_matrices, mark_sensitive
 from treadle.model.loading import Loader, packed_name
 from treadle.model.parameters import Linear, MatrixSpec, VectorSpec
@@ -34,6 +35,9 @@ NamedTensors = Iterator[tuple[str, torch.Tensor]]
 def convert(source: Source, output: Path, settings: Settings) -> None:
     if source.manifest:
         raise UserError(f"{source.folder} is already converted; convert the model that it came from")
+
+    if source.spec.pooling and settings.quant == "int4":
+        raise UserError("int4 is calibrated on text that a model writes, and this one only pools; use --quant int8")
 
     def tensors() -> list[NamedTensors]:
         return [_converted(source, settings, calibrate(source, settings) if settings.quant == "int4" else {})]
@@ -108,7 +112,8 @@ def _write(
 ) -> None:
     """`prepare` gives each rank's tensors. It may take long, so it is called once `output` is known to be usable."""
     source.tokenizer()  # A broken one is refused before the long work.
-    small_files = {name: source.folder / name for name in SMALL_FILES if (source.folder / name).exists()}
+    names = [*SMALL_FILES, *(POOLING_FILES if source.spec.pooling else ())]
+    small_files = {name: source.folder / name for name in names if (source.folder / name).exists()}
     small_files |= {VOCAB_FILE: source.vocab_file} if source.vocab_file else {}
     most_tensors = 3 * len(dict(_linears(source.spec))) + 2 * sum(1 for _ in source.spec.weights())
     with contextlib.ExitStack() as stack:

@@ -3,10 +3,12 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import inspect
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from treadle.config.options import Options, PathLike
@@ -18,6 +20,7 @@ from treadle.runtime.prompts import Prompt
 from treadle.runtime.runtime import Runtime
 from treadle.runtime.settings import resolve
 from treadle.text.conversation import Conversation, Message
+from treadle_common.errors import UserError
 
 Samplings = Sampling | Sequence[Sampling] | None
 Conversations = Iterable[Sequence[Message]] | Sequence[Message]
@@ -72,6 +75,8 @@ class LLM:
     def logits(self, prompt: Prompt) -> torch.Tensor:
         """Float32 `[tokens, vocabulary]`, through the kernels and cache that generation uses."""
 
+        self._runtime.check_generates()
+
         def token_ids() -> list[int]:
             return self._prompts.token_ids(prompt, "the prompt", room=0)
 
@@ -90,6 +95,23 @@ class LLM:
             for logits in results:
                 joint.ranks.broadcast(logits)
             return results[own]
+
+    def embed(
+        self, texts: str | Iterable[Prompt], *, prompt_name: str | None = None, dimensions: int | None = None
+    ) -> torch.Tensor:
+        """Float32 `[texts, width]`, pooled and normalised as the checkpoint says. A text may be token ids."""
+        embeddings = functools.partial(
+            self._runtime.embedder.embeddings, prompt_name=prompt_name, dimensions=dimensions
+        )
+        embeddings([])  # Bad keywords are refused even if there is no text.
+        rows = list(self._runtime.pooled(_listed(texts), embeddings))
+        return torch.from_numpy(np.array(rows, np.float32).reshape(-1, dimensions or self._runtime.embedder.width))
+
+    def rerank(self, query: str, texts: str | Iterable[str]) -> list[float]:
+        """For each text, the reranker's own score, before any sigmoid."""
+        scores = functools.partial(self._runtime.embedder.scores, query)
+        scores([])
+        return [row.item() for row in self._runtime.pooled(_listed(texts), scores)]
 
     def encode(self, text: str) -> list[int]:
         """The token ids that `generate` makes of a prompt."""
@@ -131,6 +153,12 @@ class LLM:
                 # The others still need this rank, unless it leads and they have only its own prompts.
                 if joint.ranks.rank or len(calls) > 1:
                     collections.deque(pieces, maxlen=0)
+
+
+def _listed(texts: str | Iterable[Any]) -> list[Any]:
+    if not isinstance(texts, Iterable) or isinstance(texts, Mapping):
+        raise UserError(f"texts must be a string or a list, not {type(texts).__name__}")
+    return [texts] if isinstance(texts, str) else list(texts)
 
 
 def _outputs(pieces: Iterable[Piece]) -> list[Output]:

@@ -5,12 +5,13 @@ import threading
 import time
 from collections.abc import Callable, Generator, Sequence
 
+from treadle.engine.encoder import EncoderEngine
 from treadle.engine.engine import Engine
 from treadle.engine.request import Request
 
 
 class Loop:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine | EncoderEngine) -> None:
         self.busy_since: float | None = None
         """When the step that is under way began."""
         self._engine, self._lock = engine, threading.Lock()

@@ -11,7 +11,7 @@ import torch
 
 from treadle.backends.interface import AnyBackend
 from treadle.backends.operands import LatentHeads, TokenSpec
-from treadle.backends.step import Limits, State
+from treadle.backends.step import Limits, State, pages_for
 from treadle.model.linears import linears
 from treadle.model.spec import Spec
 from treadle.runtime.memory import Precision, context_for, dtype_name, sequence_bytes, share_cache
@@ -69,6 +69,12 @@ def place(models: Sequence[tuple[Spec, Precision]], settings: Settings, where: R
     ):
         raise UserError("--kv-cache-dtype int8 is not implemented for latent attention, whose cache is small already")
     context = context_for(settings, spec)
+    threads = threads_for(settings.threads or max(host.allowed_cores() // where.on_cpus, 1))
+    if spec.is_encoder:  # A step holds a whole text, and its pages are scratch space.
+        tokens = max(settings.max_step_tokens, context)
+        texts = min(settings.max_batch_size, tokens)
+        limits = Limits(tokens, texts, context, dict.fromkeys(block_bytes, pages_for(tokens) + texts))
+        return Placement(device, threads, precision, limits, weight_bytes, precision.active_bytes(spec), block_bytes)
     if device.type == "cpu":
         whole = len(block_bytes) * sequence_bytes(block_bytes, context, settings.max_step_tokens)
         usual = min(spare // 2, max(whole, _DEFAULT_CACHE_BYTES))
@@ -76,7 +82,6 @@ def place(models: Sequence[tuple[Spec, Precision]], settings: Settings, where: R
         usual = max(int(memory * settings.memory_fraction) - weight_bytes, 0)
     if (budget := settings.kv_cache_bytes or usual) > spare:
         raise UserError(f"--kv-cache-bytes {budget} is more than the {_format_bytes(spare)} of memory that is left")
-    threads = threads_for(settings.threads or max(host.allowed_cores() // where.on_cpus, 1))
     limits = share_cache(block_bytes, budget, context, settings)
     return Placement(device, threads, precision, limits, weight_bytes, precision.active_bytes(spec), block_bytes)
 

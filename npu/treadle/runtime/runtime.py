@@ -4,14 +4,15 @@ import collections
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 
 from treadle.backends.interface import AnyBackend, Setup
 from treadle.backends.registry import BACKENDS
-from treadle.backends.step import RunStep
+from treadle.backends.step import Logits, RunStep
 from treadle.config.sampling import Sampling, checkpoint_defaults
 from treadle.distributed.group import Group
 from treadle.distributed.micro_batches import MicroBatches
@@ -19,12 +20,15 @@ from treadle.distributed.ranks import Ranks
 from treadle.engine.drafting.drafter import Drafter
 from treadle.engine.drafting.lookup import Lookup
 from treadle.engine.drafting.model import ModelDrafter
+from treadle.engine.encoder import EncoderEngine
 from treadle.engine.engine import Engine
 from treadle.engine.request import Request
 from treadle.model.decoder import Decoder
 from treadle.model.prediction import Prediction
 from treadle.model.spec import Spec
+from treadle.runtime import progress
 from treadle.runtime.drafters import choose_drafter, open_draft_model
+from treadle.runtime.embedder import Embedder, Pooled, check_settings, token_limit
 from treadle.runtime.executor import Executor
 from treadle.runtime.loop import Loop
 from treadle.runtime.memory import Precision
@@ -40,6 +44,9 @@ from treadle_common.errors import TreadleError, UserError
 
 OnError = Callable[[int, TreadleError], object]
 """Is given a request's index, and why it failed."""
+Text = TypeVar("Text", bound=Prompt)
+
+_TEXTS_AT_ONCE = 1024
 
 
 class Runtime:
@@ -59,7 +66,10 @@ class Runtime:
             groups = ranks.groups(plan, placement.device, micro_batches.pause)
         self.placement, limits = placement, placement.limits
         with together(), self.source.tensors.checked_ahead(placement.threads):
-            self.prompts = Prompts(self.source, limits.context, settings.chat_template, settings.adapters)
+            pools = bool(self._spec.pooling)
+            context = token_limit(self.source, settings, limits.context) if pools else limits.context
+            self.prompts = Prompts(self.source, context, settings.chat_template, settings.adapters)
+            self._embedder = Embedder(self.source, self.prompts) if pools else None
             self.sampling_defaults = checkpoint_defaults(self.source.folder) if settings.generation_config else {}
             """The fields of `Sampling` that the checkpoint gives. What a recipe or a request states wins."""
             in_recipe = {
@@ -79,14 +89,43 @@ class Runtime:
             idle = limits.padding() if self._in_lockstep else None
             self.executor = Executor(ranks, plan, programs, micro_batches, self._spec.vocabulary, idle)
             run = {name: functools.partial(self.executor.lead, name) for name in programs}
-        self.engine = Engine(
-            run["model"], limits, plan.attn_dp_size, self._make_drafter(run.get("draft")), self.prompts.eos_ids
+        drafter = self._make_drafter(run.get("draft"))
+        self.engine: Engine | EncoderEngine = (
+            EncoderEngine(run["model"], limits)
+            if self._spec.is_encoder
+            else Engine(run["model"], limits, plan.attn_dp_size, drafter, self.prompts.eos_ids)
         )
         self.loop = Loop(self.engine)
         if not where.rank:
             settings.report_unused()
             remarks = [f"up to {settings.next_n} drafts by {self.drafter}"] * bool(self.drafter)
             report(placement, self.source.spec, settings, backend, remarks + ["text only"] * self.source.is_multimodal)
+
+    @property
+    def embedder(self) -> Embedder:
+        if not self._embedder:
+            raise UserError(
+                f"{self.source.name} is a language model, and cannot embed or rerank; use a model that does"
+            )
+        return self._embedder
+
+    def check_generates(self) -> None:
+        if self._embedder:
+            kind, use = ("a reranker", "rerank") if self._embedder.is_reranker else ("an embedding model", "embed")
+            raise UserError(f"{self.source.name} is {kind}, and cannot generate text or logits; it can only {use}")
+
+    def pooled(
+        self, texts: Sequence[Text], make: Callable[[Sequence[Text], int], list[Pooled]], show: bool = True
+    ) -> Iterator[Logits]:
+        """Each text's row. `make` is given a slice of the texts, and its start, so that few are held as tokens."""
+        self.embedder.check(texts)
+        with progress.bar("Embedding", len(texts), "text", show) as bar:
+            for start in range(0, len(texts), _TEXTS_AT_ONCE):
+                requests = make(texts[start : start + _TEXTS_AT_ONCE], start)
+                for request in requests:
+                    request.emit = lambda event: bar.update()
+                collections.deque(self._run(requests), maxlen=0)
+                yield from (request.row for request in requests)
 
     def requests(
         self,
@@ -95,6 +134,7 @@ class Runtime:
         on_error: OnError | None = None,
     ) -> list[Generation]:
         """Refuses any bad one before the first has started. With `on_error`, it is left out instead."""
+        self.check_generates()
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
         sampling = self.sampling if sampling is None else sampling
         samplings = sampling if isinstance(sampling, Sequence) else [sampling] * len(prompts)
@@ -161,6 +201,8 @@ class Runtime:
             random_weights=settings.random_weights,
         ).as_run(settings)
         self.source = source = replace(source, name=os.fspath(settings.model))
+        if source.spec.pooling:
+            check_settings(source.spec, settings)
         self._adapters = [source.adapter(folder) for folder in settings.adapters.values()]
         self.drafter = choose_drafter(settings, source)
         self._draft = draft = open_draft_model(settings, source) if self.drafter == "model" else None

@@ -13,8 +13,10 @@ from treadle.backends.interface import AnyBackend
 from treadle.backends.registry import BACKENDS
 from treadle.config.json_file import Config
 from treadle.config.options import PathLike
+from treadle.config.pooling import has_pooling, read_pooling
 from treadle.model.adapters import open_adapter
 from treadle.model.families import model_type, read_spec
+from treadle.model.layers.pooling import Pooling
 from treadle.model.linears import int8_matrices, linears, map_linears, mark_sensitive
 from treadle.model.loading import Loader, PackedLoader
 from treadle.model.parameters import Linear, VectorSpec
@@ -29,6 +31,7 @@ from treadle.weights.manifest import Manifest, read_manifest
 from treadle.weights.prequantized import read_method
 from treadle.weights.random_tensors import RandomTensors
 from treadle.weights.tensors import Tensors, fp8_block, no_config
+from treadle_common.errors import UserError
 
 VOCAB_FILE = "sentencepiece.model"
 """Where a checkpoint or an engine keeps the --vocab-file that it was made with."""
@@ -115,7 +118,7 @@ def open_source(
 
     def check(folder: Path) -> None:
         fp8_block(config := _config(folder))
-        spec = read_spec(config)
+        spec = _spec(folder, config)
         if not read_method(config):  # The size of such a model is not known until its files are here.
             vet(spec)
 
@@ -123,7 +126,7 @@ def open_source(
         return _open_gguf(os.fspath(model), file, vocab_file, random_weights)
     folder = locate(model, revision, check, needs_tokenizer=vocab_file is None, needs_weights=not random_weights)
     manifest, config = None if random_weights else read_manifest(folder), _config(folder)
-    spec, block = read_spec(config), fp8_block(config)
+    spec, block = _spec(folder, config), fp8_block(config)
     tensors = (
         RandomTensors()
         if random_weights
@@ -160,10 +163,22 @@ def _open_gguf(name: str, file: Path, vocab_file: PathLike | None, random_weight
     return Source(name, small_files(header, own.config), vocab_file, spec, None, tensors, own.dtype("matrices"), False)
 
 
+def _spec(folder: Path, config: Config) -> Spec:
+    """With the pooling that the files of sentence-transformers give to an encoder, or to Qwen3."""
+    spec = read_spec(config)
+    if not (spec.pooling or (model_type(config) == "qwen3" and has_pooling(folder))):
+        return spec
+    classifier = spec.pooling.classifier if spec.pooling else None
+    stated = read_pooling(folder, is_reranker=bool(classifier))
+    if not spec.is_encoder and stated.mode != "lasttoken":
+        raise UserError(f"{folder} pools by {stated.mode}, and Treadle pools a causal model only by lasttoken")
+    return replace(spec, head=spec.embedding, pooling=Pooling(config=stated, classifier=classifier))
+
+
 def _settle_tie(spec: Spec, tensors: Tensors) -> Spec:
     """As in transformers, a tied model uses a head that its file holds, and takes the embedding from it if need be."""
     table = spec.embedding.first.linear
-    if spec.head.first != table or not tensors.holds("lm_head"):
+    if spec.pooling or spec.head.first != table or not tensors.holds("lm_head"):
         return spec
     head = [[Linear("lm_head", table.shape)]]
     embedding = spec.embedding if tensors.holds(table.name) else replace(spec.embedding, stack=head)

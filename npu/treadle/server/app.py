@@ -18,10 +18,11 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from treadle.runtime.runtime import Runtime
-from treadle.server.config import Config
+from treadle.server.config import TEXTS_A_PLACE, Config
 from treadle.server.dialects.bodies import Body
 from treadle.server.dialects.chat import Chat, ChatReply
 from treadle.server.dialects.completions import Completion, CompletionReply
+from treadle.server.dialects.embeddings import Embeddings, Pool, Rerank
 from treadle.server.dialects.fields import parse
 from treadle.server.dialects.messages import Messages, MessagesPrompt, MessagesReply
 from treadle.server.dialects.replies import G, Reply, Usage
@@ -53,7 +54,7 @@ class Api:
     def __init__(self, runtime: Runtime, jobs: Jobs, metrics: Metrics, config: Config) -> None:
         self._prompts, self._loop, self._intake = runtime.prompts, runtime.loop, Intake(runtime)
         self._jobs, self._metrics, self._config = jobs, metrics, config
-        self._queued = 0
+        self._runtime, self._queued = runtime, 0
         # A large schema or body takes seconds, and other requests must not wait behind it.
         self._compilers, self._large = ThreadPoolExecutor(2, "schema"), ThreadPoolExecutor(1, "large")
         self._special_tokens = {
@@ -76,6 +77,8 @@ class Api:
             generating("/v1/chat/completions", Chat, ChatReply),
             generating("/v1/responses", Responses, ResponsesReply),
             generating("/v1/messages", Messages, MessagesReply),
+            Route("/v1/embeddings", _Endpoint(functools.partial(self._pool, Embeddings)), methods=["POST"]),
+            Route("/v1/rerank", _Endpoint(functools.partial(self._pool, Rerank)), methods=["POST"]),
             Route("/v1/messages/count_tokens", self._count_tokens, methods=["POST"]),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._model),
@@ -92,6 +95,7 @@ class Api:
     async def _generate(self, kind: type[G], reply_kind: type[Reply[G]], request: Request, send: Send) -> None:
         arrival, scope = time.monotonic(), request.scope
         body = await self._body(request, kind)
+        self._runtime.check_generates()
         with self._places(body.choice_count()):
             requests = await self._off_loop(request, self._intake.requests, body, bool(body.constraints()))
             job, usage = Job(requests, body.stream, arrival), Usage(requests[:: body.n])
@@ -107,6 +111,23 @@ class Api:
                 response = job.error.response(scope["path"])
             else:
                 response = Response(await asyncio.to_thread(reply.whole, pieces), media_type="application/json")
+            await response(scope, request.receive, send)
+
+    async def _pool(self, kind: type[Pool], request: Request, send: Send) -> None:
+        arrival, scope = time.monotonic(), request.scope
+        body = await self._body(request, kind)
+        with self._places(min(-(-body.text_count() // TEXTS_A_PLACE), self._config.max_queue)):
+            requests = await self._off_loop(request, body.requests, self._runtime.embedder)
+            job = Job(requests, False, arrival)
+            self._metrics.prompt_tokens.inc(sum(len(each.token_ids) for each in requests))
+            scope["notes"] += [job]
+            with self._jobs.running(job), _watching(request.receive, job):
+                await job.take()
+            if job.error:
+                response = job.error.response(scope["path"])
+            else:
+                reply = await asyncio.to_thread(body.reply, scope["request_id"], self._config.names[0], requests)
+                response = Response(reply, media_type="application/json")
             await response(scope, request.receive, send)
 
     @contextlib.contextmanager

@@ -6,6 +6,10 @@ MAX_CONNECTIONS = 16_384
 MAX_NESTING = 64
 MAX_CHOICES = 128
 MAX_PROMPTS = 256
+MAX_TEXTS = 2048
+"""To embed or to rerank."""
+TEXTS_A_PLACE = 32
+"""So many of those take one place in the queue."""
 MAX_MESSAGES = 4096
 MAX_STOPS = 32
 MAX_STOP_LENGTH = 256

@@ -25,7 +25,8 @@ class _Given(NamedTuple):
 class Intake:
     def __init__(self, runtime: Runtime) -> None:
         self._prompts, self._defaults = runtime.prompts, runtime.sampling_defaults
-        _ = self._prompts.grammars  # Now, and not in a second for which no stream would move.
+        if not runtime.source.spec.pooling:
+            _ = self._prompts.grammars  # Now, and not in a second for which no stream would move.
 
     def requests(self, body: Generate) -> list[Generation]:
         """`n` for each prompt, in the order of their indices."""

@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections.abc import Iterator, Sequence
 
+from treadle.runtime.embedder import Pooled
 from treadle.runtime.outputs import Piece
 from treadle.runtime.requests import Generation
 from treadle.runtime.runtime import Runtime
@@ -16,7 +17,7 @@ from treadle_common.errors import TreadleError
 class Job:
     """What the engine has made so far for one HTTP request. It belongs to the event loop."""
 
-    def __init__(self, requests: Sequence[Generation], is_streamed: bool, arrival: float) -> None:
+    def __init__(self, requests: Sequence[Generation | Pooled], is_streamed: bool, arrival: float) -> None:
         self.requests, self.is_streamed, self.arrival = requests, is_streamed, arrival
         self.unfinished = len(requests)
         self.has_started = False
@@ -49,7 +50,7 @@ class Jobs:
         """Set once no more jobs are taken."""
         self._runtime, self._metrics = runtime, metrics
         self._live: set[Job] = set()
-        self._outbox: list[tuple[Job, Piece | TreadleError]] = []  # The engine's thread's.
+        self._outbox: list[tuple[Job, Piece | Pooled | TreadleError]] = []  # The engine's thread's.
 
     def start(self) -> None:
         self._event_loop = asyncio.get_running_loop()
@@ -84,6 +85,13 @@ class Jobs:
         job.reasons.add(reason)
         self._metrics.answers.labels(reason).inc(count)
 
+    def _finish_one(self, job: Job, reason: str) -> None:
+        job.unfinished -= 1
+        self._count_ends(job, reason, 1)
+        if not job.unfinished:
+            self._metrics.request.observe(time.monotonic() - job.arrival)
+            job.changed.set()
+
     def _after_step(self, seconds: float | None) -> None:
         self._metrics.load = self._runtime.engine.load()
         if seconds is not None:
@@ -97,7 +105,7 @@ class Jobs:
         with contextlib.suppress(RuntimeError):  # The event loop has closed.
             self._event_loop.call_soon_threadsafe(self.fail_all, ApiError("the engine has failed", status=503))
 
-    def _deliver(self, events: list[tuple[Job, Piece | TreadleError]]) -> None:
+    def _deliver(self, events: list[tuple[Job, Piece | Pooled | TreadleError]]) -> None:
         metrics, tokens = self._metrics, 0
         for job, event in events:
             if job not in self._live:
@@ -105,17 +113,17 @@ class Jobs:
             if isinstance(event, TreadleError):
                 job.fail(ApiError.of(event))
                 continue
+            if isinstance(event, Pooled):
+                self._finish_one(job, "stop")
+                continue
             tokens += event.token_id is not None
             if not job.has_started:
                 job.has_started = True
                 metrics.first_token.observe(time.monotonic() - job.arrival)
             if event.output:
-                job.unfinished -= 1
-                self._count_ends(job, event.output.finish_reason, 1)
-                if not job.unfinished:
-                    metrics.request.observe(time.monotonic() - job.arrival)
+                self._finish_one(job, event.output.finish_reason)
             if job.is_streamed or event.output:
                 job.pieces.append(event)
-            if job.is_streamed or not job.unfinished:
+            if job.is_streamed:
                 job.changed.set()
         metrics.generated_tokens.inc(tokens)

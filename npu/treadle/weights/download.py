@@ -7,6 +7,7 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from treadle.config.adapters import ADAPTER_CONFIG
+from treadle.config.pooling import POOLING_FILES
 from treadle.weights import tensors
 from treadle.weights.gguf import names
 from treadle.weights.hub_cache import note_absent
@@ -33,9 +34,9 @@ def download(
         folder = Path(hub.hf_hub_download(name, "config.json", revision=revision)).parent
         # As in transformers, the single file wins. An index beside it is left from an earlier upload.
         is_sharded = tensors.SINGLE_FILE not in files
-        for file in filter(files.__contains__, [*SMALL_FILES, *[tensors.INDEX_FILE] * is_sharded]):
+        for file in filter(files.__contains__, [*SMALL_FILES, *POOLING_FILES, *[tensors.INDEX_FILE] * is_sharded]):
             hub.hf_hub_download(name, file, revision=folder.name)
-        note_absent(folder, set(SMALL_FILES) - set(files))
+        note_absent(folder, {*SMALL_FILES, *POOLING_FILES} - set(files))
         vet(folder)
         if needs_tokenizer and "tokenizer.json" not in files:
             raise UserError(f"{name} has no tokenizer.json; name a SentencePiece model with --vocab-file")

@@ -6,6 +6,8 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from treadle.config.json_file import read_json
+from treadle.config.pooling import ENCODER_TYPES, MODULES_FILE
 from treadle.weights.gguf import names
 from treadle.weights.hub_cache import cached_folder, cached_snapshot, is_hub_name, never_fetched
 from treadle.weights.tensors import shard_names
@@ -69,6 +71,8 @@ def locate(
     can_run = (has_weights or not needs_weights) and (has_tokenizer or not needs_tokenizer)
     # Another program may have fetched only the files that it needed. The other small ones come with these two.
     lacking = never_fetched(cached, ["generation_config.json", "tokenizer_config.json"]) if cached else []
+    if cached and (pools := _may_pool(name, cached)):
+        lacking = never_fetched(cached, [MODULES_FILE, "tokenizer_config.json"])
     if cached and can_run and not lacking:
         return cached
     # Imported late: the hub's client takes longer to import than a small model takes to load.
@@ -82,8 +86,14 @@ def locate(
         return download(name, revision, lambda folder: None, needs_tokenizer, needs_weights)
     except UserError:
         logging.getLogger("treadle").warning(
-            "the cache has no %s for %s, and the hub could not be asked; an end token may be missed",
+            "the cache has no %s for %s, and the hub could not be asked; %s",
             " or ".join(lacking),
             name,
+            "its pooling may be wrong" if pools else "an end token may be missed",
         )
         return cached
+
+
+def _may_pool(name: str, folder: Path) -> bool:
+    """Only its name and its modules tell Qwen3's embedding model from the language model."""
+    return "embedding" in name.lower() or read_json(folder / "config.json").get("model_type") in ENCODER_TYPES

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
+from treadle.config.pooling import ENCODER_TYPES
+
 # What torch.compile, DDP, FSDP, activation checkpointing, a value head and a multimodal model put round a text model.
 _WRAPPERS = re.compile(r"\b(_orig_mod|(_fsdp_wrapped_|_checkpoint_wrapped_)?module|pretrained_model|language_model)\.")
 _HEADLESS = {r"^(?=(embed_tokens\w*|embedding_norm|layers|norm|per_layer_\w+)\.)": "model."}
@@ -57,6 +59,8 @@ _RENAMED = {
         r"\.mlp\.shared_experts": ".share_expert",
     },
 }
+_BERT = {r"^(bert|roberta)\.": "", r"LayerNorm\.gamma$": "LayerNorm.weight", r"LayerNorm\.beta$": "LayerNorm.bias"}
+_RENAMED |= dict.fromkeys(ENCODER_TYPES, _BERT)
 _RENAMED["step3p7"] = _RENAMED["step3p5"]
 _STACKED = re.compile(r"(.+\.experts)\.(gate_up|gate|up|down)_proj(?:[._](\w+))?")
 _ENDINGS = {None: "weight", "blocks": "weight_blocks", "scales": "weight_scales", "scale_inv": "weight_scale_inv"}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -83,6 +84,14 @@ class CpuBackend(RowOperators, StateOperators):
 
     def embed_positions(self, batch: CpuBatch, table: Tensor) -> Buffer:
         return self._gather(batch.tokens, batch.positions, table)
+
+    def embed_types(self, batch: CpuBatch, table: Tensor) -> Buffer:
+        return self._gather(batch.tokens, batch.token_types, table)
+
+    def pool(self, batch: CpuBatch, x: Buffer, mode: Literal["cls", "mean", "max"]) -> Buffer:
+        out = Buffer(batch.sequences, self._buffers, x.shape, torch.float32)
+        self._emit(ops.pool(batch.sequences, batch.bounds, x.data, ops.PoolingMode[mode.upper()], out.data))
+        return out
 
     def rms_norm(self, x: Buffer, norm: Norm, residual: Buffer | None = None) -> Buffer:
         out = residual or self._like(x, len(norm.weight))
@@ -181,7 +190,9 @@ class CpuBackend(RowOperators, StateOperators):
         heads, is_latent = cache.spec, isinstance(cache.spec, LatentHeads)
         key_dim, dim = (heads.dim,) * 2 if isinstance(heads, Heads) else (heads.rank + heads.rotary_dim, heads.rank)
         out, totals = self._like(queries, heads.queries * dim), self._like(queries, heads.queries) if lse else None
-        inputs = *paging(batch, cache), queries.heads(queries.shape[1] // key_dim), *self._pages(cache), is_latent
+        last_visible = batch.positions if heads.is_causal else batch.last_positions
+        query_heads = queries.heads(queries.shape[1] // key_dim)
+        inputs = *paging(batch, cache), last_visible, query_heads, *self._pages(cache), is_latent
         scoring = (heads.scale, heads.window, heads.soft_cap, self._attention_scratch)
         self._emit(ops.attend(*inputs, *scoring, out.heads(heads.queries), totals.data if totals else None))
         return out, totals

@@ -1,5 +1,6 @@
 """A step's inputs, at addresses that recorded calls can keep."""
 
+import numpy as np
 import torch
 
 from treadle.backends.cpu.memory import reserve
@@ -20,6 +21,8 @@ class CpuBatch(Batch):
         self.adapters, self.output_adapters = (reserve((limits.tokens,), torch.int32) for _ in range(2))
         """Of each token, and of each output row."""
         self._has_adapters = False
+        self.token_types, self.last_positions = (reserve((limits.tokens,), torch.int32) for _ in range(2))
+        """In an encoder, each token's type, and the position at which its chunk ends."""
         # Filled through NumPy, whose assignments cost a tenth of torch's.
         self._arrays = [tensor.numpy() for tensor in tensors]
 
@@ -30,6 +33,10 @@ class CpuBatch(Batch):
             lists += step.table(group)
         for array, values in zip(self._arrays, lists, strict=True):
             array[: len(values)] = values
+        if count := len(step.token_types):
+            lengths = np.diff(step.bounds)
+            self.token_types.numpy()[:count] = step.token_types
+            self.last_positions.numpy()[:count] = np.repeat(lengths - 1, lengths)
         # Once none has one, the zeros can stay.
         self._has_adapters, had_adapters = any(chunk.adapter for chunk in step.chunks), self._has_adapters
         if self._has_adapters or had_adapters:

@@ -5,7 +5,9 @@ import re
 from collections.abc import Callable
 
 from treadle.config.json_file import Config
+from treadle.config.pooling import ENCODER_TYPES
 from treadle.model.families import (
+    bert,
     deepseek,
     deepseek_v4,
     deepseek_v32,
@@ -35,6 +37,7 @@ from treadle_common.errors import UserError
 
 # By config.json's model_type: how the classes that it names under `architectures` begin, and the family.
 _FAMILIES: dict[str, tuple[str, Callable[[Config], Spec]]] = {
+    "bert": ("Bert", bert.bert),
     "deepseek_v3": ("DeepseekV3", deepseek.deepseek_v3),
     "deepseek_v32": ("DeepseekV32", deepseek_v32.deepseek_v32),
     "deepseek_v4": ("DeepseekV4", deepseek_v4.deepseek_v4),
@@ -73,10 +76,13 @@ _FAMILIES: dict[str, tuple[str, Callable[[Config], Spec]]] = {
     "qwen3_5_text": ("Qwen3_5", qwen3_5.qwen3_5),
     "qwen3_moe": ("Qwen3Moe", qwen.qwen3_moe),
     "qwen3_next": ("Qwen3Next", qwen3_5.qwen3_next),
+    "roberta": ("Roberta", bert.roberta),
     "smollm3": ("SmolLM3", smollm.smollm3),
     "step3p5": ("Step3p[57]", step.step3),
     "step3p7": ("Step3p7", step.step3),
+    "xlm-roberta": ("XLMRoberta", bert.roberta),
 }
+_ENCODER_HEADS = "ForMaskedLM|ForPreTraining|ForSequenceClassification"
 
 
 def _text_model(config: Config) -> Config:
@@ -92,7 +98,8 @@ def model_type(config: Config) -> str:
     stated, named = config.text("model_type", ""), config.items("architectures", str)
     for known, (stem, _) in _FAMILIES.items():
         # With or without its head. FSDP renames the class that it shards.
-        pattern = f"(?i)(FSDP)?{stem}(Text)?(Model)?(ForCausalLM|ForConditionalGeneration)?"
+        heads = _ENCODER_HEADS if known in ENCODER_TYPES else "ForCausalLM|ForConditionalGeneration"
+        pattern = f"(?i)(FSDP)?{stem}(Text)?(Model)?({heads})?"
         is_named = any(re.fullmatch(pattern, name) for name in named)
         if (is_named or (stated and not named)) and stated.lower() in (known, ""):
             return known
@@ -100,7 +107,8 @@ def model_type(config: Config) -> str:
     *others, last = difflib.get_close_matches(sought.lower(), _FAMILIES, n=3, cutoff=0)
     cure = f"the nearest model types that Treadle runs are {', '.join(others)} and {last}"
     if stated.lower() in _FAMILIES:
-        cure = "Treadle runs that type only as a language model"
+        role = "an embedding model or a reranker" if stated.lower() in ENCODER_TYPES else "a language model"
+        cure = f"Treadle runs that type only as {role}"
     raise UserError(f"{config.where}: unknown architecture {', '.join(named)} (model_type {stated!r}); {cure}")
 
 

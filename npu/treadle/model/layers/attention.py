@@ -52,7 +52,8 @@ class Attention(Mixer):
     def build(self, builder: Builder) -> Transform:
         backend, load, rope = builder.backend, builder.load, builder.rope(self.rope)
         project, gates = self._projection(builder), self.gates and load.matrix(self.gates)
-        cache = builder.caches[self.heads] = backend.cache(self.heads)
+        scratch = None if self.heads.is_causal else builder.caches.get(self.heads)  # No later step reads its pages.
+        cache = builder.caches[self.heads] = scratch or backend.cache(self.heads)
         norms = self.head_norms and (load.norm(self.head_norms[0]), load.norm(self.head_norms[1]))
         minus_sinks = backend.vector(-load.vector(self.sinks)) if self.sinks else None
         growth, gates_heads = None, gates and gates.layout.width == self.heads.queries
