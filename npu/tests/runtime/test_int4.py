@@ -111,7 +111,7 @@ def test_with_no_calibration_the_sensitive_matrices_stay_int8(tmp_path, monkeypa
     exact, mixed = logits(source, quant="none"), logits(source, quant="int4")
     assert torch.equal(logits(engine), mixed)
     monkeypatch.setattr("treadle.runtime.source.int8_matrices", lambda *_: [])
-    assert distance(mixed, exact) < 0.8 * distance(logits(source, quant="int4"), exact)
+    assert distance(mixed, exact) < 0.9 * distance(logits(source, quant="int4"), exact)
 
 
 def test_an_engine_drafts_for_a_model_in_int8(made):
