@@ -28,11 +28,15 @@ struct Lookahead {
   }
 };
 
-// A streaming tile fetches a line for each line that it uses, this many bytes on: a kilobyte ahead in the same panel
-// or, near its end, in the panel that takes its place in the next block.
+// Processors with dot products of bytes do best with long prefetches into the second-level cache, as timed on Zen 4.
+// Older ones do with short ones that bypass it, as timed on Zen 3.
+constexpr int kLinesAhead = kWideQuads ? 64 : 16, kFetchLocality = kWideQuads ? 2 : 0;
+
+// A streaming tile fetches a line for each line that it uses, this many bytes on: kLinesAhead in the same panel or, near
+// its end, in the panel that takes its place in the next block.
 template <typename Weights>
 TREADLE_INLINE int64_t FetchDistance(int64_t step, int64_t steps, int64_t panel_bytes) {
-  constexpr int64_t kBytes = sizeof(Weights), kStepsAhead = CeilDiv(16 * kCacheLine, kBytes);
+  constexpr int64_t kBytes = sizeof(Weights), kStepsAhead = CeilDiv(kLinesAhead * kCacheLine, kBytes);
   return kStepsAhead * kBytes + (step + kStepsAhead < steps ? 0 : kBlockPanels * panel_bytes - steps * kBytes);
 }
 

@@ -134,8 +134,7 @@ struct QuantizedProduct {
     for (int line = first_line; line < end_line; ++line) {
       TREADLE_UNROLL
       for (const Weights* panel : weights) {
-        // A step reads its weights once, so they should push nothing else out of the second-level cache.
-        __builtin_prefetch(reinterpret_cast<const char*>(panel) + distance + line * kCacheLine, 0, 0);
+        __builtin_prefetch(reinterpret_cast<const char*>(panel) + distance + line * kCacheLine, 0, kFetchLocality);
       }
     }
     TREADLE_UNROLL
