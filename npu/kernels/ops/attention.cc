@@ -61,6 +61,14 @@ class Attention {
     const int64_t end = std::min(tokens_, (task % stretches + 1) * task_tokens_);
     Block block;
     block.kv_head = task / stretches / parts_;
+    // The tokens' queries lie far apart, where the processor would not look.
+    for (int64_t token = task % stretches * task_tokens_ + 1; token < end; ++token) {
+      const float* first = args_.queries + (token * args_.all_heads + block.kv_head * group_) * args_.head_dim;
+      for (int64_t i = group_ * part / parts_ * args_.head_dim; i < group_ * (part + 1) / parts_ * args_.head_dim;
+           i += kCacheLine / sizeof(float)) {
+        __builtin_prefetch(first + i);
+      }
+    }
     for (int64_t token = task % stretches * task_tokens_; token < end;) {
       const int32_t table_start = args_.table_starts[token];
       block.page_table = args_.page_tables + table_start;
