@@ -32,8 +32,8 @@ struct Lookahead {
 // Older ones do with short ones that bypass it, as timed on Zen 3.
 constexpr int kLinesAhead = kWideQuads ? 64 : 16, kFetchLocality = kWideQuads ? 2 : 0;
 
-// A streaming tile fetches a line for each line that it uses, this many bytes on: kLinesAhead in the same panel or, near
-// its end, in the panel that takes its place in the next block.
+// A streaming tile fetches a line for each line that it uses, this many bytes on: kLinesAhead in the same panel or,
+// near its end, in the panel that takes its place in the next block.
 template <typename Weights>
 TREADLE_INLINE int64_t FetchDistance(int64_t step, int64_t steps, int64_t panel_bytes) {
   constexpr int64_t kBytes = sizeof(Weights), kStepsAhead = CeilDiv(kLinesAhead * kCacheLine, kBytes);

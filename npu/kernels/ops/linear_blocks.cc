@@ -118,7 +118,8 @@ struct BlockProduct {
     TREADLE_UNROLL
     for (int line = run * kLines / kBlockRuns; line < (run + 1) * kLines / kBlockRuns; ++line) {
       TREADLE_UNROLL
-      for (int p = 0; p < kPanels; ++p) __builtin_prefetch(later + p * PanelBytes() + line * kCacheLine, 0, kFetchLocality);
+      for (int p = 0; p < kPanels; ++p)
+        __builtin_prefetch(later + p * PanelBytes() + line * kCacheLine, 0, kFetchLocality);
     }
   }
 

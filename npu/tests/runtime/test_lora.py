@@ -183,5 +183,7 @@ def test_over_http_an_adapter_is_a_model(tmp_path, base):
         texts = [
             ask(model=each, prompt=IDS, max_tokens=12, temperature=0).choices[0].text for each in ("sql", served.name)
         ]
+        assert [each.id for each in served.client.models.list()] == [served.name, "sql"]
+        assert ask(model="sql", prompt=IDS, max_tokens=1).model == "sql"
     assert texts == expected
     assert texts[0] != texts[1]

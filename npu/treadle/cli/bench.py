@@ -51,7 +51,7 @@ def run(argv: list[str]) -> None:
     flags = command.parse(Flags, argv, "treadle bench --model NAME_OR_FOLDER [--peer PATH] [flags]")
     if flags.peer_model and not (flags.peer or flags.openvino):
         raise UserError("--peer-model needs --peer, the folder of llama.cpp, or --openvino")
-    if flags.openvino and not (flags.peer or flags.peer_model):
+    if flags.openvino and not (flags.peer or flags.peer_model or str(flags.model.model).lower().endswith(".gguf")):
         raise UserError("--openvino needs a GGUF file; name it with --peer-model")
     report = _measure(flags)
     print(json.dumps(report) if flags.json else _table(report))
@@ -63,7 +63,8 @@ def _peers(flags: Flags, runtime: "Runtime") -> dict[str, Any]:
     from treadle.runtime.placement import threads_for
 
     name, kind = os.path.basename(os.path.abspath(runtime.source.name)), runtime.placement.precision.name
-    gguf = flags.peer_model or (flags.peer or Path()) / f"{name}-{GGUF_TYPES.get(kind, 'f16')}.gguf"
+    own = Path(runtime.source.name) if name.lower().endswith(".gguf") else None
+    gguf = flags.peer_model or own or (flags.peer or Path()) / f"{name}-{GGUF_TYPES.get(kind, 'f16')}.gguf"
     threads = threads_for(runtime.placement.threads * runtime.settings.plan.world_size)
     peers: dict[str, Any] = {"llama_cpp": LlamaCpp.find(flags.peer, gguf, threads)} if flags.peer else {}
     return peers | ({"openvino": OpenVino(gguf, threads, runtime.prompts.vocabulary)} if flags.openvino else {})

@@ -101,7 +101,9 @@ class Api:
             job, usage = Job(requests, body.stream, arrival), Usage(requests[:: body.n])
             self._metrics.prompt_tokens.inc(usage.prompt)
             scope["notes"] += [usage, job]
-            reply = reply_kind(scope["request_id"], self._config.names[0], body, usage, self._prompts.tokenizer)
+            reply = reply_kind(
+                scope["request_id"], self._card_of(body.model)["id"], body, usage, self._prompts.tokenizer
+            )
             with self._jobs.running(job), _watching(request.receive, job):
                 if body.stream:
                     await _stream(job, reply, send)
@@ -171,11 +173,18 @@ class Api:
             raise ApiError(problem, "model", "model_not_found", status=404)
 
     async def _models(self, request: Request) -> Response:
-        return _json({"object": "list", "data": [self._card]})
+        return _json(
+            {"object": "list", "data": [self._card, *map(self._card_of, filter(None, self._prompts.adapters))]}
+        )
 
     async def _model(self, request: Request) -> Response:
         self._check_name(request.path_params["name"])
-        return _json(self._card)
+        return _json(self._card_of(request.path_params["name"]))
+
+    def _card_of(self, name: str | None) -> dict[str, Any]:
+        """An adapter is a model of its own. Any other name means the base."""
+        is_adapter = name and name in self._prompts.adapters
+        return self._card | {"id": name, "parent": self._card["id"]} if is_adapter else self._card
 
     async def _tokenize(self, request: Request) -> Response:
         return _json(await self._off_loop(request, self._intake.tokenize, await self._body(request, Tokenize)))
