@@ -193,6 +193,8 @@ def test_sampling_defaults_come_from_the_checkpoint_only_when_asked(folder, llm)
     assert expected != llm.generate("a", Sampling(max_new_tokens=30))
     assert LLM(folder, threads=1, generation_config=True).generate("a") == expected
     assert LLM(folder, threads=1).generate("a") == llm.generate("a", Sampling())
+    recipe = LLM(folder, threads=1, generation_config=True, set=["data_config.max_new_tokens=256"])
+    assert recipe._runtime.sampling.max_new_tokens == 256  # The recipe wins, even with the usual default.
     (folder / "generation_config.json").write_text('{"top_p": 2}')
     with pytest.raises(UserError, match=r"generation_config\.json: top_p must be at most 1"):
         LLM(folder, generation_config=True)

@@ -100,7 +100,7 @@ class Chat:
         self._runtime, self._system, self._effort = runtime, flags.system, flags.tuning.reasoning_effort
         self._turns: list[Message] = []
         sampling = runtime.sampling
-        if sampling.max_new_tokens == Sampling.max_new_tokens:  # Neither a recipe nor the checkpoint has set it.
+        if "max_new_tokens" not in (*runtime.sampling_defaults, *runtime.settings.recipe_sampling):
             sampling = dataclasses.replace(sampling, max_new_tokens=runtime.prompts.context)
         self._sampling = _tuned(sampling, flags.tuning)
         self._count([{"role": "user", "content": "Hello"}])  # A model that cannot chat says so now.

@@ -72,10 +72,7 @@ class Runtime:
             self._embedder = Embedder(self.source, self.prompts) if pools else None
             self.sampling_defaults = checkpoint_defaults(self.source.folder) if settings.generation_config else {}
             """The fields of `Sampling` that the checkpoint gives. What a recipe or a request states wins."""
-            in_recipe = {
-                name: value for name, value in vars(settings.sampling).items() if value != getattr(Sampling, name)
-            }
-            self.sampling = Sampling(**self.sampling_defaults | in_recipe)
+            self.sampling = Sampling(**self.sampling_defaults | dict(settings.recipe_sampling))
             """For a call that states none."""
             self.trace = settings.trace_folder and Trace(settings.trace_folder, where.rank)
             backend = self._make_backend()

@@ -50,6 +50,8 @@ class Settings(Options):
     chat: bool = False
     sampling: Sampling = field(default_factory=Sampling)
     """For a call that states none."""
+    recipe_sampling: Mapping[str, Any] = field(default_factory=dict)
+    """The fields of `sampling` that a recipe states, though they may equal the defaults."""
     switches: Mapping[str, object] = field(default_factory=dict)
     """Feature switches, under their own names."""
     unused: Sequence[str] = ()
@@ -133,7 +135,8 @@ def _from_recipe(options: Options, device: str, to_run: bool) -> dict[str, Any]:
     if to_run:
         recipe.require_runnable()
     keys = ("max_new_tokens", "temperature", "top_p", "top_k", "seed")
-    sampling = Sampling(**{name: value for name in keys if (value := getattr(recipe, name)) is not None})
+    given = {name: value for name in keys if (value := getattr(recipe, name)) is not None}
+    sampling = Sampling(**given)
     stated = {name: getattr(recipe, name) for name in ("plan", "exe_mode", "dtype", "next_n", "draft_model_path")} | {
         "model": recipe.model_path,
         "max_batch_size": recipe.batch_size and -(-recipe.batch_size // recipe.plan.attn_dp_size),
@@ -145,6 +148,7 @@ def _from_recipe(options: Options, device: str, to_run: bool) -> dict[str, Any]:
         "trace_folder": Path(os.path.expanduser(recipe.output_path or ".")) if recipe.enable_profiler else None,
         "chat": recipe.tokenizer_mode == "chat",
         "sampling": None if sampling == Sampling() else sampling,
+        "recipe_sampling": given,
         "switches": {**recipe.switches, **({"output_path": recipe.output_path} if recipe.output_path else {})},
         "unused": recipe.not_acted_on(device),
     }
