@@ -156,7 +156,7 @@ def test_a_large_body_is_refused_before_it_is_sent_or_as_it_comes(server):
 def test_what_is_not_there(server):
     with pytest.raises(openai.NotFoundError, match="has the model 'tiny', not 'gpt'"):
         server.client.completions.create(model="gpt", prompt="a")
-    assert server.ask("/v1/embeddings", {})[0] == 404
+    assert server.ask("/v1/moderations", {})[0] == 404
     assert server.ask(COMPLETIONS)[1]["error"]["message"] == "Method Not Allowed: GET /v1/completions"
 
 

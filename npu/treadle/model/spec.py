@@ -80,7 +80,9 @@ class Spec(Declared):
     @property
     def is_encoder(self) -> bool:
         """Whether its tokens see both ways."""
-        return any(isinstance(each, Heads) and not each.is_causal for each in self.layers[0].state())
+        return any(
+            isinstance(each, Heads) and not each.is_causal for layer in self.layers[:1] for each in layer.state()
+        )
 
     def weights(self) -> Iterator[Parameter]:
         weights = super().weights()
