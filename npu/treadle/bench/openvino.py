@@ -18,7 +18,7 @@ class OpenVino:
             raise UserError(f"OpenVINO cannot be imported ({error}); pip install openvino-genai") from error
         try:
             self._pipeline = self._genai.LLMPipeline(str(gguf), "CPU", INFERENCE_NUM_THREADS=threads)
-        except RuntimeError as error:
+        except (RuntimeError, LookupError) as error:  # The second, for an architecture that it lacks.
             reason = str(error).strip().rpartition("\n")[2]
             raise UserError(f"OpenVINO cannot run {gguf}: {reason}") from error
         self._vocabulary, self._random = vocabulary, np.random.default_rng()
