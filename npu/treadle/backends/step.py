@@ -26,11 +26,13 @@ class Paged:
 
     window: int = 0
     """If not 0, a token sees only this many, and the table's entries for older ones name the spare block."""
+    ranks: int = 1
+    """With `kvp_size`, a block is a page on each of this many ranks, and a table has an entry for as many pages."""
 
     def blocks_for(self, tokens: int, step_tokens: int) -> int:
         """The most that a sequence of that length holds at once."""
         bound = pages_for(self.window) + pages_for(step_tokens) + 1
-        return min(pages_for(tokens), bound) if self.window else pages_for(tokens)
+        return min(pages_for(tokens), bound) if self.window else pages_for(-(-tokens // self.ranks))
 
 
 @dataclass(frozen=True)
