@@ -210,6 +210,11 @@ def test_switches_that_a_device_does_not_act_on():
     assert recipe.not_acted_on("npu") == ["force_eplb"]
 
 
+def test_limiting_cores_is_not_acted_on_without_streams():
+    assert sets(enable_limit_core=True, enable_multi_streams=False).not_acted_on("npu") == ["enable_limit_core"]
+    assert sets(enable_limit_core=True, enable_multi_streams=True).not_acted_on("npu") == []
+
+
 @pytest.mark.parametrize(
     ("values", "message"),
     [
@@ -227,7 +232,6 @@ def test_switches_that_a_device_does_not_act_on():
         ({"enable_afd": True, "batch_size": 2}, "multiple of 4"),
         ({"micro_batch_mode": 1, "moe_tp_size": 2}, r"micro_batch_mode 1 needs moe_tp_size 1 \(not 2\)"),
         ({"micro_batch_mode": 2, "attn_tp_size": 8, "batch_size": 1}, "batch_size must be 2 or more"),
-        ({"enable_limit_core": True}, r"needs enable_multi_streams true \(not false\)"),
         ({"enable_limit_core": True, "enable_multi_streams": 1, "enable_pypto": True}, "needs enable_pypto false"),
         ({"offline_prefill_dp_group_size": 2, "batch_size": 24}, "must divide the 3 requests .* such as 16"),
     ],

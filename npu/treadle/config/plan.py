@@ -25,3 +25,8 @@ class Plan:
     @property
     def moe_ep_size(self) -> int:
         return self.world_size // self.moe_tp_size
+
+    @property
+    def group_sizes(self) -> list[int]:
+        """Of the groups of neighbours that exchange rows."""
+        return sorted(set(vars(self).values()) - {1})

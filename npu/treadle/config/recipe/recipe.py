@@ -92,4 +92,7 @@ class Recipe:
         ]
         if device == "cpu" and self.mem_fraction_static is not None:
             asked.append("mem_fraction_static")
-        return sorted(name for name in asked if device != "npu" or name not in _ASCEND_SWITCHES)
+        acted_on = set(_ASCEND_SWITCHES if device == "npu" else ())
+        if "enable_multi_streams" not in asked:  # There are then no streams to divide the cores between.
+            acted_on.discard("enable_limit_core")
+        return sorted(set(asked) - acted_on)

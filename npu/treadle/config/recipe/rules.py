@@ -111,12 +111,8 @@ def _check_switches(recipe: Recipe) -> None:
     plan, switches = recipe.plan, recipe.switches
     if recipe.micro_batch_mode == 1:
         _require("micro_batch_mode 1", attn_tp_size=(plan.attn_tp_size, 1), moe_tp_size=(plan.moe_tp_size, 1))
-    if switches.get("enable_limit_core"):
-        _require(
-            "enable_limit_core true",
-            enable_multi_streams=(bool(switches.get("enable_multi_streams")), True),
-            enable_pypto=(bool(switches.get("enable_pypto")), False),
-        )
+    if switches.get("enable_limit_core") and switches.get("enable_multi_streams"):
+        _require("enable_limit_core true", enable_pypto=(bool(switches.get("enable_pypto")), False))
 
 
 def _require(cause: str, **actual_and_needed: tuple[int, int]) -> None:
