@@ -82,7 +82,7 @@ class Generation(Request):
         self.sampling = sampling = decoding.sampling
         self.index, self._decoding, self._choice, self._wants_tokens = index, decoding, choice, wants_tokens
         self._seed = int.from_bytes(os.urandom(8)) if sampling.seed is None else sampling.seed
-        self._most_tokens = min(decoding.prompts.context, len(prompt) + sampling.max_new_tokens)
+        self.most_tokens = min(decoding.prompts.context, len(prompt) + sampling.max_new_tokens)
         # A reply is a text of its own, so it lacks the space with which SentencePiece would join it on.
         turn = decoding.turn
         before = [] if turn and not turn.form.is_continued else prompt
@@ -151,7 +151,7 @@ class Generation(Request):
         if token_id == NO_TOKEN:
             raise TreadleError(NOT_FINITE)
         answer, is_end = self._answer, token_id in self._decoding.endings
-        is_last = is_end or len(self.token_ids) + 1 == self._most_tokens
+        is_last = is_end or len(self.token_ids) + 1 == self.most_tokens
         news = answer.push([] if is_end else [token_id], is_last)
         if is_end or answer.stop_string:
             self._send(token_id, news, "tool_calls" if answer.has_called else "stop")
