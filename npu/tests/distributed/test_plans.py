@@ -26,6 +26,7 @@ EIGHT_HEADS = {"num_attention_heads": 8}
 MODELS = {
     "dense": ("llama", EIGHT_HEADS | {"attention_bias": True, "mlp_bias": True, "intermediate_size": 150}),
     "odd": ("qwen3", {"num_attention_heads": 12, "num_key_value_heads": 3}),
+    "uneven": ("llama", {"num_attention_heads": 9, "num_key_value_heads": 3}),
     "moe": ("granitemoe", {"num_local_experts": 8, "num_attention_heads": 4, "hidden_size": 88}),
     "latent": ("deepseek_v3", EIGHT_HEADS | {"num_key_value_heads": 8, "num_nextn_predict_layers": 1}),
     "grok": ("grok-1", EIGHT_HEADS | {"num_experts": 8}),
@@ -44,6 +45,7 @@ CASES = {
     "dense-tp2-eager": (2, "dense", "121121", FLOAT | {"exe_mode": "eager"}),
     "dense-tp2-int8": (2, "dense", "221122", INT8),
     "odd-tp2": (2, "odd", "211112", FLOAT),
+    "uneven-tp2": (2, "uneven", "221111", FLOAT),
     "moe-ep2": (2, "moe", "111111", FLOAT),
     "moe-tp2": (2, "moe", "112111", FLOAT),
     "moe-reference": (2, "moe", "111122", FLOAT | {"backend": "reference"}),

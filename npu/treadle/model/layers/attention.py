@@ -8,6 +8,7 @@ from typing import Self
 import torch
 
 from treadle.backends.operands import CacheSpec, Heads, Norm, Rotary, Rows
+from treadle.distributed.plan import share
 from treadle.model.layers.kind import Builder, Forward, Mixer, Shard, Transform
 from treadle.model.parameters import MatrixSpec, NormSpec, VectorSpec, times
 from treadle.model.rope import Rope
@@ -46,7 +47,7 @@ class Attention(Mixer):
             qkv=self.qkv.take(*(times(span, dim) for span in (own, *singles))),
             sinks=self.sinks and replace(self.sinks, spans=[own]),
             gates=self.gates and self.gates.take(times(own, self.gates.outputs // total)),
-            output=shard.output(self.output, total),
+            output=shard.output(self.output, total, own),
         )
 
     def build(self, builder: Builder) -> Transform:
@@ -111,7 +112,7 @@ class SharedAttention(Mixer):
 
     def shard(self, shard: Shard) -> Self:
         own, _, heads = _own_heads(self.heads, shard)
-        output = shard.output(self.output, self.heads.queries)
+        output = shard.output(self.output, self.heads.queries, own)
         return replace(self, heads=heads, query=self.query.take(times(own, heads.dim)), output=output)
 
     def build(self, builder: Builder) -> Transform:
@@ -132,7 +133,9 @@ class SharedAttention(Mixer):
 
 def _own_heads(heads: Heads, shard: Shard) -> tuple[slice, list[int], Heads]:
     """A rank's query heads, its key-value heads, and what they make together."""
-    own, sharers = shard.heads(heads.queries), heads.queries // heads.kv
+    size, sharers = shard.plan.attn_tp_size, heads.queries // heads.kv
+    is_uneven = heads.queries % size and heads.kv >= size  # The cuts then lie between key-value heads.
+    own = times(share(heads.kv, size, shard.rank), sharers) if is_uneven else shard.heads(heads.queries)
     count = own.stop - own.start
     # A key-value head goes to every rank that has one of its queries, once for each run of equal length.
     kv = [query // sharers for query in range(own.start, own.stop, math.gcd(count, sharers))]

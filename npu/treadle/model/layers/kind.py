@@ -52,9 +52,9 @@ class Shard:
             raise UserError(f"attn_tp_size {size} does not divide the model's {total} {what}; use {fitting}")
         return share(total, size, self.rank)
 
-    def output(self, matrix: MatrixSpec, total: int) -> MatrixSpec:
-        """The columns that meet this rank's share of `total` heads."""
-        own = self.heads(total)
+    def output(self, matrix: MatrixSpec, total: int, own: slice | None = None) -> MatrixSpec:
+        """The columns that meet this rank's `own` of `total` heads, or else an equal share."""
+        own = own or self.heads(total)
         return matrix.columns(times(own, matrix.inputs // total), self.block, has_bias=not own.start)
 
 
