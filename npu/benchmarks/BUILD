@@ -7,13 +7,23 @@ py_library(
     deps = ["//tools:treadle_common"],
 )
 
+py_library(
+    name = "gpu",
+    srcs = glob(["gpu/*.py"]),
+    imports = [".."],
+    visibility = ["//npu/tests:__subpackages__"],
+    deps = [
+        ":transformers_peer",
+        "//npu:cli",
+    ],
+)
+
 py_binary(
     name = "gpu_run",
     srcs = ["gpu_run.py"],
     data = glob(["shapes/**"]),
     deps = [
-        ":transformers_peer",
-        "//npu:cli",
+        ":gpu",
         "//tools:treadle_common",
     ],
 )

@@ -1,118 +1,101 @@
-"""The whole run on a GPU: the tests that need one, then decode beside transformers. See docs/cuda.md."""
+"""The whole run on a GPU: the tests that need one, and rates beside transformers. See docs/cuda.md."""
 
-import gc
+import contextlib
 import json
 import os
-import statistics
-import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
+import psutil
 import torch
 
-from benchmarks.transformers_peer import TransformersPeer
-from treadle_common import command
-from treadle_common.errors import TreadleError, UserError
+from benchmarks.gpu import jobs, rates, testing
+from benchmarks.gpu.jobs import Job
+from benchmarks.gpu.report import LARGE, SMALL, Report
+from treadle_common import atomic, command, host
+from treadle_common.errors import UserError
 from treadle_common.flags import flag
 
-_ROOT = Path(__file__).resolve().parents[2]
-_SHAPES = [_ROOT / "npu/benchmarks/shapes" / name for name in ("Llama-3.2-1B", "Llama-3.1-8B")]
-_BATCH_SIZES = (1, 64)
+_SHAPES = testing.ROOT / "npu/benchmarks/shapes"
+_OTHER_FAMILIES = "Qwen3.5-0.8B", "Gemma-3-1B"
+_SECONDS_TO_END = 10
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Runs the GPU tests, then measures bfloat16 decode with random weights, and prints a Markdown table."""
+    """Runs the GPU tests, and times models with random weights. It goes on past a failure, and reports as it goes."""
 
-    only: Literal["tests", "speed"] | None = flag("Do just this half.", default=None)
-    model: tuple[Path, ...] = flag("A folder with a config.json. Default: the two in benchmarks/shapes.", default=())
+    out: Path = flag("The folder for the report.", default=Path("gpu_report"))
+    seconds: int = flag("When to have ended, whatever is left.", default=480, minimum=_SECONDS_TO_END + 1)
+    only: tuple[Literal["tests", "speed", "peer"], ...] = flag("Do just these parts.", default=())
+    model: tuple[Path, ...] = flag("A folder with a config.json. Default: four in benchmarks/shapes.", default=())
     batch_size: tuple[int, ...] = flag("Sequences that decode together. Default: 1 and 64.", default=())
     new_tokens: int = flag("The length of the decode.", default=128, minimum=1)
-    rounds: int = flag("How often each runs; the median counts.", default=5, minimum=1)
-    device: Literal["cuda", "cpu"] = flag("The CPU has only the speed half.", default="cuda")
+    prompt_tokens: int = flag("The length of the prefill.", default=2048, minimum=1)
+    rounds: int = flag("How often each runs; the median counts.", default=3, minimum=1)
+    device: Literal["cuda", "cpu"] = flag("The CPU has only speed and peer.", default="cuda")
 
 
-def main(argv: list[str]) -> None:
+def main(argv: list[str]) -> int:
     options = command.parse(Options, argv, "gpu_run [flags]")
-    if options.device == "cuda" and not torch.cuda.is_available():
+    if options.device == "cuda" and not torch.cuda.device_count():
         raise UserError("this run needs an NVIDIA GPU and a CUDA build of torch, and torch sees no GPU")
-    if options.device == "cpu" and options.only != "speed":
-        raise UserError("--device cpu needs --only speed")
-    if options.only != "speed":
-        _test()
-    if options.only != "tests":
-        name = torch.cuda.get_device_name() if options.device == "cuda" else "CPU"
-        print(f"{name}, torch {torch.__version__}, bfloat16, {options.new_tokens} new tokens\n")
-        print("| Model | Batch | Treadle, tokens/s | Share of bandwidth | transformers, tokens/s | Ratio |")
-        print("|---|--:|--:|--:|--:|--:|", flush=True)
-        for folder in options.model or _SHAPES:
-            for row in _measure(folder, options):
-                print(row, flush=True)
-
-
-def _python(*arguments: object, cwd: Path | None = None, stdout: Any) -> subprocess.CompletedProcess[str]:
+    if options.device == "cpu" and not (options.only and {"speed", "peer"}.issuperset(options.only)):
+        raise UserError("--device cpu needs --only speed or --only peer")
+    (out := options.out.absolute()).mkdir(parents=True, exist_ok=True)
+    (log := out / "output.log").write_text("")
     paths = os.pathsep.join(map(os.path.abspath, sys.path))
-    environment = os.environ | {"PYTHONPATH": paths, "TREADLE_REQUIRE_HARDWARE": "1"}
-    return subprocess.run([sys.executable, *map(str, arguments)], env=environment, cwd=cwd, stdout=stdout, text=True)
+    os.environ.update(PYTHONPATH=paths, PYTHONUNBUFFERED="1", TREADLE_REQUIRE_HARDWARE="1")
+    if options.device == "cuda":
+        os.environ.update(OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="4")
+    seconds, report = options.seconds - _SECONDS_TO_END - (time.time() - psutil.Process().create_time()), Report()
+    with (
+        (out / "records.jsonl").open("w", encoding="utf-8") as lines,
+        contextlib.closing(jobs.run(list(_jobs(options)), seconds, log)) as records,
+    ):
+        for record in records:
+            print(json.dumps(record), file=lines, flush=True)
+            report.add(record)
+            with atomic.replacing(out / "report.md") as path:
+                path.write_text(report.whole(), encoding="utf-8")
+            if record["kind"] in ("state", "rate") or record.get("outcome") == "failed":
+                words = (record.get(key) for key in ("job", "state", "work", "name", "outcome"))
+                print(f"{record['at']:5.0f} s", *filter(None, words), file=sys.stderr)
+    print(f"{report.summary()}\nThe whole report is {out / 'report.md'}")
+    return 0 if report.is_clean else 1
 
 
-def _test() -> None:
-    # Collecting the other files would need the CPU's kernels, and packages that a GPU machine may lack.
-    marked = (path for path in _ROOT.glob("*/tests/**/test_*.py") if "mark.gpu" in path.read_text(encoding="utf-8"))
-    marks = "(gpu or multi_gpu)" if torch.cuda.device_count() > 1 else "gpu and not multi_gpu"
-    paths = ["npu/tests/backends/conformance", *sorted(marked)]
-    if _python("-m", "pytest", "-q", "-m", f"{marks} and not trtllm", *paths, cwd=_ROOT, stdout=sys.stderr).returncode:
-        raise TreadleError("the GPU tests failed; to measure all the same, use --only speed")
-
-
-def _measure(folder: Path, options: Options) -> Iterator[str]:
-    # Treadle goes first, because it sizes its cache from the memory that is free.
-    reports = {size: _bench(folder, size, options) for size in options.batch_size or _BATCH_SIZES}
-    peer = TransformersPeer(folder, torch.device(options.device), torch.bfloat16)
-    for size, report in reports.items():
-        print(f"transformers {peer.version} on {folder.name}, batch {size}", file=sys.stderr)
-        decode = peer.decoder(size, options.new_tokens)
-        ours, theirs = report["decode"]["treadle"], statistics.median(decode() for _ in range(options.rounds))
-        bandwidth = _nominal_bandwidth() if options.device == "cuda" else report["memory_bandwidth"]
-        share = f"{ours / size * report['active_bytes'] / bandwidth:.0%} of {bandwidth / 1e9:,.0f} GB/s"
-        beside = f"{theirs:,.1f}{'' if peer.is_compiled else ' (not compiled)'}"
-        yield f"| {folder.name} | {size} | {ours:,.1f} | {share} | {beside} | {ours / theirs:.2f}x |"
-    del peer, decode
-    torch.compiler.reset()
-    gc.collect()
-    torch.cuda.empty_cache()
-
-
-def _bench(folder: Path, batch_size: int, options: Options) -> Any:
-    print(f"Treadle on {folder.name}, batch {batch_size}", file=sys.stderr)
-    flags = {
-        "model": folder.absolute(),
-        "set": "model_config.with_ckpt=false",
-        "device": options.device,
-        "quant": "none",
-        "dtype": "bfloat16",
-        "batch-size": batch_size,
-        "max-batch-size": batch_size,
-        "only": "decode",
-        "new-tokens": options.new_tokens,
-        "max-context": options.new_tokens + 2,
-        "rounds": options.rounds,
-    }
-    words = (f"--{name}={value}" for name, value in flags.items())
-    result = _python("-m", "treadle.cli.main", "bench", "--json", *words, stdout=subprocess.PIPE)
-    if result.returncode:
-        raise TreadleError(f"treadle bench failed on {folder}")
-    return json.loads(result.stdout)
-
-
-def _nominal_bandwidth() -> float:
-    """Bytes a second, from the card's memory clock and bus width. Published shares are of this figure too."""
-    from triton.testing import get_dram_gbps
-
-    return float(get_dram_gbps(torch.cuda.current_device())) * 1e9
+def _jobs(options: Options) -> Iterator[Job]:
+    """What starts at once fits a card of 80 GB. The less a job matters, the nicer it is."""
+    parts, cores = options.only or ("tests", "speed", "peer"), host.allowed_cpus()
+    sizes = rates.Sizes(
+        device=options.device,
+        batch_sizes=options.batch_size or (1, 64),
+        new_tokens=options.new_tokens,
+        prompt_tokens=options.prompt_tokens,
+        rounds=options.rounds,
+    )
+    models = [folder.absolute() for folder in options.model] or [_SHAPES / SMALL, _SHAPES / LARGE]
+    if options.device == "cuda":
+        yield Job("card", rates.describe_card)
+    if "speed" in parts:
+        for folder in models:
+            yield Job(f"{folder.name} none", partial(rates.time_treadle, folder, "none", "Treadle", sizes))
+        for name in () if options.model else _OTHER_FAMILIES:
+            work = partial(rates.time_treadle, _SHAPES / name, "none", "Treadle", sizes)
+            yield Job(f"{name} none", work, after=[f"{LARGE} none"], niceness=10)
+    if "peer" in parts:
+        for folder in models:
+            yield Job(f"{folder.name} transformers", partial(rates.time_transformers, folder, sizes))
+    if "tests" in parts:
+        shares = min(max(cores * 3 // 4, 1), 12)
+        for share in range(shares):
+            yield Job(f"tests {share}", partial(testing.run_tests, share, shares, 0), niceness=5)
 
 
 if __name__ == "__main__":

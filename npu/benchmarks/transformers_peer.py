@@ -1,4 +1,4 @@
-"""The peer for unquantised decode: transformers' `generate` with a static cache, which on a GPU it compiles."""
+"""The peer for unquantised models: transformers, which on a GPU is compiled."""
 
 import time
 from collections.abc import Callable
@@ -24,11 +24,8 @@ class TransformersPeer:
             self._model = self._library.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
         self._model.generation_config.eos_token_id = None
         self.version: str = transformers.__version__
-
-    @property
-    def is_compiled(self) -> bool:
-        """Whether `generate` has chosen to use torch.compile."""
-        return hasattr(self._model, "_compiled_call")
+        self.is_compiled = False
+        """Whether the latest workload uses torch.compile."""
 
     def decoder(self, batch_size: int, tokens: int) -> Callable[[], float]:
         """A warmed-up workload, which returns the batch's new tokens a second, from prompts of one token."""
@@ -48,4 +45,22 @@ class TransformersPeer:
 
         decode()  # Compiles,
         decode()  # and records its CUDA graph.
+        self.is_compiled = hasattr(model, "_compiled_call")  # `generate` chooses.
         return decode
+
+    def prefiller(self, tokens: int) -> Callable[[], float]:
+        """A warmed-up workload, which returns prompt tokens a second up to the first new token. It fills no cache."""
+        model = self._model
+        torch.compiler.reset()
+        self.is_compiled = model.device.type == "cuda"
+        forward = torch.compile(model.forward, dynamic=False, disable=not self.is_compiled)
+
+        @torch.no_grad()
+        def prefill() -> float:
+            prompt = torch.randint(model.config.vocab_size, (1, tokens), device=model.device)
+            start = time.perf_counter()
+            forward(prompt, use_cache=False, logits_to_keep=1).logits.argmax().item()
+            return tokens / (time.perf_counter() - start)
+
+        prefill()
+        return prefill

@@ -7,3 +7,9 @@ pytest_test(
     data = ["conftest.py"],
     deps = ["//npu/tests/server:served"],
 )
+
+pytest_test(
+    name = "gpu_jobs_test",
+    srcs = ["test_gpu_jobs.py"],
+    deps = ["//npu/benchmarks:gpu"],
+)
