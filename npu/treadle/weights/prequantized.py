@@ -11,6 +11,7 @@ from torch import Tensor
 from treadle.config.json_file import Config
 from treadle.weights.formats import Int8Weight, Kept, Weight
 from treadle.weights.formats.blocks import AFFINE_FORMATS, AffineWeight
+from treadle.weights.formats.fp8 import Fp8Weight
 from treadle_common.errors import UserError
 
 Shape = tuple[int, ...]
@@ -51,7 +52,7 @@ class Method(abc.ABC):
     def _unpack(self, files: Files, linear: str, shape: Shape, grouping: Grouping) -> tuple[Tensor, Tensor, Tensor]:
         """Levels as uint8 `[rows, width]`, and scales and zeros as `[rows, groups]`."""
 
-    def kept(self, files: Files, linear: str, shape: Shape) -> Kept:
+    def kept(self, files: Files, linear: str, shape: Shape, has_fp8: bool) -> Kept:
         grouping = self._grouping(files, linear, shape)
         order = 0 if grouping.order is None else xxhash.xxh3_64_intdigest(grouping.order.numpy().tobytes())
         return Kept(f"{self.name} {grouping.bits}-bit", grouping.format(shape[1]) or Int8Weight, order)
@@ -126,13 +127,18 @@ class CompressedTensors(Method):
     def holds(self, files: Files, linear: str) -> bool:
         return f"{linear}.weight_scale" in files
 
-    def kept(self, files: Files, linear: str, shape: Shape) -> Kept:
-        return Kept("FP8", Int8Weight) if _is_fp8(files, linear) else super().kept(files, linear, shape)
+    def kept(self, files: Files, linear: str, shape: Shape, has_fp8: bool) -> Kept:
+        if not _is_fp8(files, linear):
+            return super().kept(files, linear, shape, has_fp8)
+        is_kept = has_fp8 and Fp8Weight.fits(self._scales(files, linear, shape)[1], shape[1])
+        return Kept("FP8", Fp8Weight if is_kept else Int8Weight)
 
     def weight(self, files: Files, linear: str, shape: Shape) -> Weight:
         if not _is_fp8(files, linear):
             return super().weight(files, linear, shape)
         scales, (rows, columns) = self._scales(files, linear, shape)
+        if Fp8Weight.fits((rows, columns), shape[1]):
+            return Fp8Weight.of(files.read(f"{linear}.weight", shape), scales, (rows, columns))
         spread = scales.float().repeat_interleave(rows, 0)[: shape[0]].repeat_interleave(columns, 1)[:, : shape[1]]
         return files.read(f"{linear}.weight", shape).float() * spread
 

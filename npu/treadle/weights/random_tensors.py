@@ -13,7 +13,9 @@ _POOL = 100_003  # A prime, so that no two rows of a matrix start at the same pl
 class RandomTensors(Tensors):
     """A name always gives the same values, so the ranks hold slices of one model."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device = torch.device("cpu")) -> None:
+        """Matrices are made on `device`, which spares a GPU the wait for the host's memory."""
+        self._device = device
         self.total_bytes, self._manifest, self._entries = 0, None, {}
 
     def __contains__(self, name: str) -> bool:
@@ -32,4 +34,4 @@ class RandomTensors(Tensors):
         pool = torch.randn(_POOL, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())), device="cpu")
         pool.div_(shape[-1] ** 0.5).add_(int("norm" in name))
         count = math.prod(shape)
-        return pool.bfloat16().repeat(-(-count // _POOL))[:count].view(shape)
+        return pool.bfloat16().to(self._device if len(shape) > 1 else "cpu").repeat(-(-count // _POOL))[:count].view(shape)

@@ -111,6 +111,7 @@ class Tensors:
     """Every file's header is read at once, so that a truncated checkpoint is refused before any work is done."""
 
     _method: Method | None = None
+    _block: tuple[int, int] | None = None
 
     def __init__(
         self,
@@ -187,12 +188,9 @@ class Tensors:
             return mxfp4.dequantize(*self._mxfp4(name, shape), shape[-1])
         tensor = self.read(name, shape)
         if tensor.dtype == torch.float8_e4m3fn and self._block == _WHOLE:
-            if (scale := self.read(f"{name}_scale_inv")).numel() != 1:
-                raise UserError(f"{self._folder}: {name} has several scales, and config.json no weight_block_size")
-            return tensor.float() * scale.float().flatten()
+            return tensor.float() * self._fp8_scales(name, shape).float().flatten()
         if tensor.dtype == torch.float8_e4m3fn and self._block and len(shape) == 2:
-            blocks = tuple(-(-size // block) for size, block in zip(shape, self._block, strict=True))
-            return fp8.dequantize(tensor, self.read(f"{name}_scale_inv", blocks), self._block)
+            return fp8.dequantize(tensor, self._fp8_scales(name, shape), self._block)
         if tensor.itemsize == 1 or (tensor.dtype == torch.int32 and self._method):
             raise self._wrong_dtype(name)
         return tensor
@@ -206,18 +204,38 @@ class Tensors:
             return method.weight(self, linear, shape)
         if self._is_mxfp4(f"{linear}.weight") and not shape[-1] % BLOCK:
             return mxfp4.as_blocks(*self._mxfp4(f"{linear}.weight", shape))
-        return self.floats(f"{linear}.weight", shape)
+        if block := self._fp8_block(name := f"{linear}.weight", shape):
+            return fp8.Fp8Weight.of(self.read(name, shape), self._fp8_scales(name, shape), block)
+        return self.floats(name, shape)
 
-    def kept(self, linear: str, shape: tuple[int, ...]) -> Kept | None:
+    def kept(self, linear: str, shape: tuple[int, ...], has_fp8: bool = False) -> Kept | None:
         """How a weight keeps the precision that another program gave it. None if that is for `--quant` to say."""
         if method := self._method_of(linear):
-            return method.kept(self, linear, shape)
+            return method.kept(self, linear, shape, has_fp8)
+        if has_fp8 and self._fp8_block(f"{linear}.weight", shape):
+            return Kept("FP8", fp8.Fp8Weight)
         if self._is_mxfp4(f"{linear}.weight"):
             return Kept("MXFP4", Int8Weight if shape[-1] % BLOCK else mxfp4.FORMAT)
         return Kept("floats", None) if self._method else None
 
     def _method_of(self, linear: str) -> Method | None:
         return self._method if self._method and self._method.holds(self, linear) else None
+
+    def _fp8_block(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+        """What shares a scale, if the tensor can be an `Fp8Weight`."""
+        if not (self._block and len(shape) == 2 and name in self and self.dtype(name) == torch.float8_e4m3fn):
+            return None
+        block = shape if self._block == _WHOLE else self._block
+        return block if fp8.Fp8Weight.fits(block, shape[1]) else None
+
+    def _fp8_scales(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        """One for each block, in two dimensions."""
+        if self._block and self._block != _WHOLE:
+            blocks = tuple(-(-size // block) for size, block in zip(shape, self._block, strict=True))
+            return self.read(f"{name}_scale_inv", blocks)
+        if (scale := self.read(f"{name}_scale_inv")).numel() != 1:
+            raise UserError(f"{self._folder}: {name} has several scales, and config.json no weight_block_size")
+        return scale.view(1, 1)
 
     def _is_mxfp4(self, name: str) -> bool:
         return f"{name}_blocks" in self._entries or (

@@ -52,11 +52,13 @@ class AffineWeight(BlockWeight):
         spans = torch.unflatten(pack_nibbles(levels) if cls.bits == 4 else levels, -1, (headers.shape[-1], -1))
         return cls(torch.cat([headers.reshape(-1, 1).view(torch.uint8).view(*headers.shape, 4), spans], -1), order)
 
-    def _floats(self) -> Tensor:
+    def unpacked(self) -> tuple[Tensor, Tensor]:
+        """The int32 headers, `[..., rows, spans, 1]`, and the uint8 levels, `[..., rows, spans, block]`."""
         headers, levels = self.spans[..., :4].contiguous().view(torch.int32), self.spans[..., 4:]
-        if self.bits == 4:
-            pairs = torch.unflatten(levels, -1, (-1, BLOCK // 2))
-            levels = torch.cat([pairs & 15, pairs >> 4], -1).flatten(-2)
+        return headers, unpack_nibbles(levels) if self.bits == 4 else levels
+
+    def _floats(self) -> Tensor:
+        headers, levels = self.unpacked()
         return ((levels - (headers & 255)) * (headers & -256).view(torch.float32)).flatten(-2)
 
 
@@ -64,6 +66,11 @@ def pack_nibbles(levels: Tensor) -> Tensor:
     """The first half of each block goes into the low nibbles."""
     low, high = torch.unflatten(levels, -1, (-1, 2, BLOCK // 2)).unbind(-2)
     return (low | high << 4).flatten(-2)
+
+
+def unpack_nibbles(packed: Tensor) -> Tensor:
+    pairs = torch.unflatten(packed, -1, (-1, BLOCK // 2))
+    return torch.cat([pairs & 15, pairs >> 4], -1).flatten(-2)
 
 
 def dequantize(rows: Tensor, type_name: str) -> Tensor:

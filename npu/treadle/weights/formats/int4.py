@@ -65,9 +65,13 @@ class Int4Weight(int8.Rotated):
         values, scales = self.values[..., groups, :].contiguous(), self.scales[..., groups, :].contiguous()
         return type(self)(self.signs, values, scales, self.units)
 
-    def rotated(self) -> torch.Tensor:
+    def unpacked(self) -> torch.Tensor:
+        """uint8 `[..., rows, groups, GROUP]`: levels plus 8."""
         quads = torch.unflatten(self.values, -1, (-1, 4))
-        levels = torch.cat([quads & 15, quads >> 4], dim=-1).flatten(-2).float() - LEVEL_BIAS
+        return torch.cat([quads & 15, quads >> 4], dim=-1).flatten(-2)
+
+    def rotated(self) -> torch.Tensor:
+        levels = self.unpacked().float() - LEVEL_BIAS
         return levels * (self.scales * self.units[..., None, None]).repeat_interleave(2, -1).tile(GROUP // 4)
 
 

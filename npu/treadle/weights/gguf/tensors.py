@@ -69,7 +69,7 @@ class GgufTensors(Tensors):
                 model_type = self.config.text("model_type")
                 raise UserError(f"{self._header.path} has the tensor {name}, which Treadle's {model_type} does not use")
 
-    def kept(self, linear: str, shape: tuple[int, ...]) -> Kept:
+    def kept(self, linear: str, shape: tuple[int, ...], has_fp8: bool = False) -> Kept:
         types = sorted({entry.type for entry in self._entries_of(f"{linear}.weight", shape)})
         if set(types) <= {*_FLOATS}:
             return Kept(types[0], None)
