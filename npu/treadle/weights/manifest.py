@@ -8,6 +8,7 @@ import typing
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from treadle.config.json_file import MANIFEST_FILE, Config
 from treadle.config.options import Dtype, Quant
@@ -89,7 +90,11 @@ def read_manifest(folder: Path, verify: bool = True) -> Manifest | None:
     if kind == "engine":
         target = document.section("engine")
         sizes = {name: target.size(name) for name in ("max_context", "max_batch_size")}
-        plan = Plan(**{name: target.size(name, 1) for name in vars(Plan())})
+        stated: dict[str, Any] = {
+            name: target.switch(name, False) if usual is False else target.size(name, 1)
+            for name, usual in vars(Plan()).items()
+        }
+        plan = Plan(**stated)
         engine = BuildTarget(device=target.text("device"), plan=plan, **sizes)
     has_xxhash = version >= _FIRST_WITH_XXHASH[kind]
     manifest = Manifest(
