@@ -14,10 +14,10 @@ STALL_EXIT_CODE = 124  # As timeout(1).
 
 Kind = Literal["failed", "stopped", "stalled", "resized", "aborted"]
 
-# What gloo, NCCL and the store say in a rank whose peer has died.
+# What gloo, NCCL, the store and Treadle's runtime say in a rank whose peer has died.
 _LOST_PEER = (
     r"Connection (closed|reset) by peer|Read error \[|remote process exited|ncclRemoteError|DistNetworkError"
-    r"|gloo.*Broken pipe"
+    r"|gloo.*Broken pipe|lost contact with (another )?rank"
 )
 # What Fabric says, under its own command line, to a script that calls launch() or overrides run().
 _LAUNCHES_ITSELF = r"launched through the CLI, and processes have already|Overriding `Fabric.run\(\)` and launching"

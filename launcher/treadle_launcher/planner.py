@@ -97,6 +97,8 @@ def _ranks(options: Options, node: Node, run_id: str, inherited: Mapping[str, st
         "TORCHELASTIC_USE_AGENT_STORE": str(node.count > 1),
         "TORCHELASTIC_SIGNALS_TO_HANDLE": options.signals_to_handle or "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
     }
+    if options.heartbeat_timeout != Options.heartbeat_timeout:  # The runtime's ranks also watch each other.
+        shared["TREADLE_HEARTBEAT_TIMEOUT"] = str(options.heartbeat_timeout)
     ranks = []
     for local, (cores, threads) in enumerate(hardware.share_cpus(len(names), node, options.bind_cores)):
         defaults = _DEFAULTS | {"OMP_NUM_THREADS": str(threads)}

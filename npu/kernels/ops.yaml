@@ -28,6 +28,8 @@ constants:
   MOST_TAPS: 16 # And a convolution's inputs.
   MOST_STREAMS: 8 # And the mixes of a hyper-connection.
   SAMPLED_AT_ONCE: 4096 # Logits of a row in one task.
+  CHANNEL_BYTES: 1052672 # sizeof(Channel)
+  TRANSFER_BYTES: 32 # sizeof(Transfer)
 
 enums:
   # What becomes of a product. For the gated two, each panel holds 8 gate rows and then their 8 up rows.
@@ -37,6 +39,8 @@ enums:
   # As `Activation` of backends/operands.py names them.
   Activation: [GELU_ERF, GELU_TANH, RELU2, SWIGLU_CLAMPED, SWIGLU_CLAMPED_AFTER, SWIGLU_OAI]
   PoolingMode: [CLS, MEAN, MAX]
+  # Why a rank has stopped waiting for another.
+  Failure: [NONE, LOST, TIMED_OUT, OUT_OF_STEP]
 
 ops:
   - name: gather_rows
@@ -784,3 +788,50 @@ ops:
     args:
       data: i32[blocks, 65536]
       out: mut i32[blocks]
+
+  # The ranks of one machine. ops/channels.h explains the six arguments that these start with.
+  - name: exchange
+    doc: Sends each member some bytes and receives some from it, at the addresses that its Transfer has.
+    args:
+      channels: mut u8[members, members, CHANNEL_BYTES]
+      index: int
+      spin_seconds: float
+      patience_seconds: float
+      lost: i32[members]
+      failure: mut i32[2]
+      transfers: u8[members, TRANSFER_BYTES]
+    require:
+      - 0 <= index < members
+
+  - name: all_reduce
+    doc: Adds up the members' rows from the first member to the last. With `add`, adds that sum to `out`.
+    args:
+      channels: mut u8[members, members, CHANNEL_BYTES]
+      index: int
+      spin_seconds: float
+      patience_seconds: float
+      lost: i32[members]
+      failure: mut i32[2]
+      rows: i32[1]
+      x: f32[capacity, width]
+      add: bool
+      out: mut f32[capacity, width]
+    require:
+      - 0 <= index < members
+
+  - name: all_gather
+    doc: Lays the members' rows side by side. Member `m` has the columns from `bounds[m]` to `bounds[m + 1]`.
+    args:
+      channels: mut u8[members, members, CHANNEL_BYTES]
+      index: int
+      spin_seconds: float
+      patience_seconds: float
+      lost: i32[members]
+      failure: mut i32[2]
+      rows: i32[1]
+      x: f32[capacity, own_width]
+      bounds: i32[edges]
+      out: mut f32[capacity, width]
+    require:
+      - 0 <= index < members == edges - 1
+      - bounds.diff()[index].item() == own_width and bounds[members].item() == width

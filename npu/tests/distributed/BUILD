@@ -18,3 +18,12 @@ pytest_test(
         "//npu/tests:tiny",
     ],
 )
+
+pytest_test(
+    name = "shared_memory_test",
+    srcs = ["test_shared_memory.py"],
+    deps = [
+        "//npu/treadle/backends",
+        "//npu/treadle/distributed",
+    ],
+)

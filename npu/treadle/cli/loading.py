@@ -38,7 +38,7 @@ def load(settings: Settings, grace: float = 0, generates: bool = True) -> "Runti
         if (membership := find_membership()) is None:
             _start(world_size, grace)
         if membership.rank:
-            _follow(settings)
+            _follow(settings, membership.is_local)
     runtime = _runtime(settings)
     if generates:
         runtime.check_generates()
@@ -99,7 +99,7 @@ def _start(world_size: int, grace: float) -> NoReturn:
     sys.exit(outcome.exit_code)
 
 
-def _follow(settings: Settings) -> NoReturn:
+def _follow(settings: Settings, is_local: bool) -> NoReturn:
     from treadle.distributed.ranks import SharedError
 
     logging.getLogger("treadle").setLevel(logging.ERROR)
@@ -116,5 +116,7 @@ def _follow(settings: Settings) -> NoReturn:
     try:
         executor.follow()
     except TreadleError:
-        sys.exit(1)
+        if is_local and not executor.ranks.watch.has_given_up:
+            sys.exit(1)  # A rank has ended, and whatever started the ranks says which.
+        raise
     sys.exit(0)

@@ -1,10 +1,13 @@
 """Which rank this process is, as whatever started it tells. It needs no torch."""
 
+import contextlib
 import os
 from dataclasses import dataclass
 
 from treadle_common import schedulers
 from treadle_common.errors import UserError
+
+_HEARTBEAT = "TREADLE_HEARTBEAT_TIMEOUT"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +39,14 @@ def find_membership() -> Membership | None:
         address=schedulers.LOOPBACK if is_local else os.getenv("MASTER_ADDR") or node.address,
         port=_number("MASTER_PORT", node.port),
     )
+
+
+def heartbeat_timeout() -> float:
+    """For how many seconds a rank may be silent. treadle-run passes its --heartbeat-timeout on."""
+    with contextlib.suppress(ValueError):
+        if (seconds := float(os.getenv(_HEARTBEAT) or 30)) > 0:
+            return seconds
+    raise UserError(f"{_HEARTBEAT} should be a number of seconds above 0, not {os.environ[_HEARTBEAT]!r}")
 
 
 def _number(name: str, default: int) -> int:

@@ -4,23 +4,28 @@ import atexit
 import contextlib
 import datetime
 import json
+import math
 import os
 import socket
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import distributed
 
 from treadle.config.plan import Plan
-from treadle.distributed.group import Group, reaching_others
-from treadle.distributed.membership import Membership, find_membership
-from treadle.distributed.plan import group_of
+from treadle.distributed import network
+from treadle.distributed.group import Group
+from treadle.distributed.membership import Membership, find_membership, heartbeat_timeout
+from treadle.distributed.watch import Watch
+from treadle_common import host
 from treadle_common.errors import TreadleError, UserError
 
 _COLLECTIVES = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
 _JOIN_TIME = datetime.timedelta(minutes=15)
-# A server's ranks may wait any time for a request. A rank that dies closes its sockets, which ends the wait.
+_STEP_SECONDS = 1800  # As gloo's own limit.
+# A server's ranks may wait any time for a request. The watch ends the wait if a rank is lost.
 _IDLE_TIME = datetime.timedelta(days=3650)
 _FIRST_BYTES = 2048
 
@@ -31,7 +36,7 @@ class SharedError(TreadleError):
 
 class Ranks:
     def __init__(self, world_size: int) -> None:
-        membership = find_membership()
+        membership, timeout = find_membership(), heartbeat_timeout()
         found = distributed.get_world_size() if distributed.is_initialized() else membership and membership.world_size
         if found != world_size:
             raise UserError(
@@ -42,16 +47,36 @@ class Ranks:
             _join(membership)
         self.size, self.rank = world_size, distributed.get_rank()
         self.local_rank = membership.local_rank if membership else self.rank
-        self._messages = distributed.new_group(backend="gloo", timeout=_IDLE_TIME)
+        self.watch, self._everyone = Watch(), range(world_size)
+        weakref.finalize(self, self.watch.close).atexit = False
+        with self.watch.reaching_others():
+            handle = distributed.new_group(backend="gloo", timeout=_IDLE_TIME)
+        self._messages = Group(self._everyone, self.rank, handle, lambda: None, self.watch)
+        own = [socket.gethostname(), network.machine(), sorted(os.sched_getaffinity(0))]
+        self._hosts, self._machines, self._cpus = zip(*self.all_gather(own), strict=True)
+        address = network.own_address(self._share_a_machine(self._everyone))
+        self.watch.start(self._hosts, network.connect_to_first(self.rank, self.size, address, self.announce), timeout)
 
     def groups(self, plan: Plan, device: torch.device, pause: Callable[[], None]) -> dict[int, Group]:
-        """This rank's group of each size that the plan uses."""
-        groups = {}
-        for size in sorted(set(vars(plan).values()) - {1}):
-            with reaching_others():
-                handle, _ = distributed.new_subgroups(size, backend=_COLLECTIVES[device.type])
-            groups[size] = Group(group_of(self.rank, size), self.rank, handle, pause)
-        return groups
+        """This rank's group of each size that the plan uses. From now on, messages take the same way as rows."""
+        if device.type == "cpu" and self._share_a_machine(self._everyone):
+            self._messages = self._in_shared_memory(self._everyone, lambda: None, math.inf) or self._messages
+        groups = {
+            size: self.group([self._everyone[first : first + size] for first in self._everyone[::size]], device, pause)
+            for size in plan.group_sizes
+        }
+        return {size: group for size, group in groups.items() if group}
+
+    def group(self, partition: Sequence[range], device: torch.device, pause: Callable[[], None]) -> Group | None:
+        """Every rank calls it with the same groups, which do not overlap, and gets its own if it has one."""
+        own = next((members for members in partition if self.rank in members), None)
+        # All or none: the two kinds pause at different points, and micro-batches must take the same turns everywhere.
+        if device.type == "cpu" and all(map(self._share_a_machine, partition)):
+            return self._in_shared_memory(own, pause, _STEP_SECONDS)
+        with self.watch.reaching_others():
+            lists, backend = list(map(list, partition)), _COLLECTIVES[device.type]
+            handle, _ = distributed.new_subgroups_by_enumeration(lists, backend=backend)
+        return Group(own, self.rank, handle, pause, self.watch) if own else None
 
     def announce(self, message: Any = None, source: int = 0) -> Any:
         """Every rank returns the message of `source`. A short one takes one broadcast."""
@@ -81,22 +106,31 @@ class Ranks:
                 raise restore_error(each, f"rank {rank}: " if rank else "") from SharedError()
 
     def broadcast(self, tensor: torch.Tensor, source: int = 0) -> None:
-        with reaching_others():
-            distributed.broadcast(tensor, source, self._messages)
+        self._messages.broadcast(tensor, source)
 
     def send_to_first(self, tensor: torch.Tensor) -> None:
-        with reaching_others():
-            distributed.send(tensor, 0, self._messages)
+        self._messages.send(tensor, 0)
 
     def receive(self, tensor: torch.Tensor, source: int) -> None:
-        with reaching_others():
-            distributed.recv(tensor, source, self._messages)
+        self._messages.receive(tensor, source)
 
     def neighbours(self) -> tuple[int, int]:
         """How many ranks, this one included, share its machine, and how many may run on its CPUs."""
-        host, cpus = socket.gethostname(), os.sched_getaffinity(0)
-        here = [theirs for their_host, theirs in self.all_gather([host, sorted(cpus)]) if their_host == host]
-        return len(here), sum(not cpus.isdisjoint(theirs) for theirs in here)
+        name, own = self._hosts[self.rank], set(self._cpus[self.rank])
+        here = [cpus for their_host, cpus in zip(self._hosts, self._cpus, strict=True) if their_host == name]
+        return len(here), sum(not own.isdisjoint(cpus) for cpus in here)
+
+    def _share_a_machine(self, members: range) -> bool:
+        return len({self._machines[rank] for rank in members}) == 1
+
+    def _in_shared_memory(self, members: range | None, pause: Callable[[], None], patience: float) -> Group | None:
+        from treadle.distributed.shared_memory import SharedMemoryGroup, share_memory  # A GPU needs no CPU kernels.
+
+        memory = share_memory(members, self.rank, self.all_gather)
+        spins = self.neighbours()[1] <= host.allowed_cpus()  # Or it would keep a core from the rank that it awaits.
+        if members is None or memory is None:
+            return None
+        return SharedMemoryGroup(members, self.rank, memory, pause, self.watch, spins, patience)
 
 
 def describe_error(error: TreadleError) -> list[Any]:
@@ -125,6 +159,8 @@ def _join(member: Membership) -> None:
         )
         prefix = f"treadle/{os.getenv('TORCHELASTIC_RESTART_COUNT')}"
         attempt = distributed.PrefixStore(prefix, store)  # type: ignore[attr-defined]
+        if not member.is_local and (interface := _interface_towards_first(member, attempt)):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         distributed.init_process_group("gloo", store=attempt, rank=member.rank, world_size=member.world_size)
         atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
     except (OSError, RuntimeError) as error:
@@ -133,3 +169,17 @@ def _join(member: Membership) -> None:
             f"rank {member.rank} cannot meet the others at {member.address}:{member.port} ({reason}); "
             "MASTER_ADDR and MASTER_PORT choose another place"
         ) from error
+
+
+def _interface_towards_first(member: Membership, store: Any) -> str | None:
+    """Left to itself, gloo listens at its host's name, which many systems resolve to loopback.
+
+    For the same reason, the ranks of rank 0's machine may have to learn its address from the others.
+    """
+    assert member.address
+    own, first = network.route_to(member.address)
+    store.set(f"first/{member.rank}", first)
+    if network.is_loopback(own):
+        seen = (store.get(f"first/{rank}").decode() for rank in range(member.world_size))
+        own, _ = network.route_to(next((each for each in seen if not network.is_loopback(each)), first))
+    return network.interface_with(own)

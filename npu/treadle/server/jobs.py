@@ -55,6 +55,9 @@ class Jobs:
     def start(self) -> None:
         self._event_loop = asyncio.get_running_loop()
         self._runtime.loop.start(self._after_step, self._on_failure)
+        if executor := self._runtime.executor:  # Also when no step is under way, or one on a device never returns.
+            watch = executor.ranks.watch
+            watch.listen(lambda: self._on_failure(watch.error()))
 
     @contextlib.contextmanager
     def running(self, job: Job) -> Iterator[None]:

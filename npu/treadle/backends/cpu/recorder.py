@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from treadle.backends.cpu import _bindings as ops
 from treadle.backends.cpu import abi
 from treadle.backends.cpu.batch import CpuBatch
+from treadle.backends.cpu.channels import Channels
 from treadle.backends.cpu.library import Kernels, Program
 from treadle.backends.cpu.memory import BufferPool
 from treadle.backends.cpu.sampling import Sampler
@@ -44,9 +45,11 @@ class Recorder(Backend[Buffer, CpuBatch]):
         self._kernels, self._eager = Kernels(setup.threads), setup.exe_mode == "eager"
         self._recording: list[abi.Call | Callable[[], None]] = []
         self._buffers = BufferPool()
+        self._channels: set[Channels] = set()
+        """Those that the recording uses."""
 
     def prepare(self, forward: Callable[[CpuBatch], Buffer]) -> RunStep:
-        batch, kernels, sampler = CpuBatch(self.limits), self._kernels, Sampler(self.limits.tokens)
+        batch, sampler = CpuBatch(self.limits), Sampler(self.limits.tokens)
 
         def emit_all() -> None:
             self._batch = batch
@@ -58,9 +61,10 @@ class Recorder(Backend[Buffer, CpuBatch]):
             emit_all()
         for is_native, calls in itertools.groupby(self._recording, lambda call: isinstance(call, abi.Call)):
             stretch: list[Any] = list(calls)
-            stretches += [functools.partial(kernels.replay, Program(stretch))] if is_native else stretch
+            replay = functools.partial(_replay, self._kernels, self._channels)
+            stretches += [functools.partial(replay, Program(stretch))] if is_native else stretch
         # Another recording may run while this one waits in `apply`, so it gets buffers of its own.
-        self._recording, self._buffers = [], BufferPool()
+        self._recording, self._buffers, self._channels = [], BufferPool(), set()
 
         def run(step: Step) -> Result:
             batch.fill(step)
@@ -89,6 +93,18 @@ class Recorder(Backend[Buffer, CpuBatch]):
             self._recording.append(call)
         return made
 
+    def all_reduce(self, x: Buffer, channels: Channels, residual: Buffer | None = None) -> Buffer:
+        """The sum of the members' rows, in their order."""
+        out = residual or self._like(x, x.shape[1])
+        self._emit_exchange(channels, channels.all_reduce(x.count, x.data, out is residual, out.data))
+        return out
+
+    def all_gather(self, x: Buffer, channels: Channels, widths: Sequence[int]) -> Buffer:
+        """The members' rows side by side."""
+        out = self._like(x, sum(widths))
+        self._emit_exchange(channels, channels.all_gather(x.count, x.data, widths, out.data))
+        return out
+
     def _like(self, x: Buffer, *shape: int, dtype: torch.dtype = torch.float32) -> Buffer:
         """As many rows as `x` has, of another shape."""
         return Buffer(x.count, self._buffers, (len(x.data), *shape), dtype)
@@ -105,6 +121,17 @@ class Recorder(Backend[Buffer, CpuBatch]):
             self._kernels.run(call)
         else:
             self._recording.append(call)
+
+    def _emit_exchange(self, channels: Channels, call: abi.Call) -> None:
+        self._emit(call)
+        self._channels.add(channels)
+        channels.check()
+
+
+def _replay(kernels: Kernels, used: Set[Channels], program: Program) -> None:
+    kernels.replay(program)
+    for channels in used:
+        channels.check()
 
 
 def paging(batch: CpuBatch, cache: Cache[CacheSpec]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
