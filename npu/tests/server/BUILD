@@ -11,6 +11,7 @@ py_library(
     ],
     visibility = [
         "//npu/tests/bench:__pkg__",
+        "//npu/tests/distributed:__pkg__",
         "//npu/tests/runtime:__pkg__",
     ],
     deps = [
