@@ -4,6 +4,7 @@ exports_files([
     ".bazelversion",
     ".clang-format",
     "bazelw",
+    "docs/machines.md",
     "pyproject.toml",
 ])
 

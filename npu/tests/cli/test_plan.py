@@ -63,7 +63,6 @@ def test_a_big_world_prints_briefly(run):
     assert "0-15 | 16-31 | ... | 112-127" in out
     assert "No memory table: there is no folder 'your_model_path'" in out
     assert out.count("force_eplb") == 1
-    assert "cannot run: cp_size" in out
 
 
 def test_memory_against_a_count_by_hand(run):
@@ -118,17 +117,23 @@ def test_a_request_is_checked_against_the_models_context(run):
     assert memory["notes"] == ["The recipe allows 520 tokens a request, and the model has 512 positions."]
 
 
-def test_memory_of_what_is_only_planned(run):
+def test_memory_of_each_mode(run):
     plain = run(*CUDA, config=DEEPSEEK, parallel={"world_size": 2})["ranks"][0]
     split = run(*CUDA, config=DEEPSEEK, parallel={"world_size": 2, "kvp_size": 2, "o_proj_tp_size": 2})["ranks"][0]
     assert split["cache_bytes"] == plain["cache_bytes"] // 2
     assert plain["weight_bytes"] - split["weight_bytes"] == 5 * (78 * 6 * 9 // 2) * 2
     report = run(*CUDA, config=DEEPSEEK, parallel={"world_size": 4}, model={"enable_afd": True})
-    experts = 4 * (6 + 2) * 3 * 78 * 19 * 2
+    experts = 4 * ((6 + 2) * 3 * 78 * 19 * 2 + 12 * 78 * 4)  # With their routers.
     assert column(report, "weight_bytes") == [plain["weight_bytes"] - experts] * 2 + [experts] * 2
     assert column(report, "cache_bytes") == [plain["cache_bytes"]] * 2 + [0, 0]
     assert report["attn_dp_size"] == report["moe_ep_size"] == 2
     assert report["ranks"][3]["groups"] == {"moe_tp": [3], "moe_ep": [2, 3], "shared_tp": [3]}
+    report = run(*CUDA, config=DEEPSEEK, parallel={"world_size": 2, "cp_size": 2})
+    assert column(report, "cache_bytes") == [2 * plain["cache_bytes"]] * 2
+    whole, report = (run(*CUDA, config=DEEPSEEK, parallel={"world_size": size, "pp_size": size}) for size in (1, 2))
+    assert sum(column(report, "weight_bytes")) == whole["ranks"][0]["weight_bytes"]
+    assert column(report, "cache_bytes") == [plain["cache_bytes"] * layers // 5 for layers in (2, 3)]
+    assert report["ranks"][1]["groups"]["pp"] == [0, 1]
 
 
 def test_an_unknown_family_is_still_planned(run):

@@ -144,12 +144,6 @@ def test_flags_win_over_set_and_set_over_the_recipe(folder, capsys):
     assert resolve(Options(recipe=folder / "recipe.yaml", dtype="float16")).dtype == "float16"
 
 
-@pytest.mark.parametrize("key", ["parallel_config.cp_size=2", "model_config.custom_params.enable_afd=true"])
-def test_what_can_only_be_planned_is_refused_by_name(folder, key):
-    with pytest.raises(UserError, match="not run, " + key.rpartition(".")[2].partition("=")[0]):
-        LLM(folder / "model", set=["parallel_config.world_size=2", key])
-
-
 @pytest.mark.parametrize("line", ["plain words", "[1]", '{"text": "a"}'])
 def test_a_bad_line_of_a_jsonl_file_is_named(folder, tmp_path, line):
     (tmp_path / "p.JSONL").write_text(f'"fine"\n\n{line}\n')

@@ -51,8 +51,7 @@ data_config: {input_max_len: 48, temperature: 0.00001, batch_size: 8, max_new_to
 parallel_config: {attn_tp_size: 3, moe_tp_size: 2, oproj_tp_size: 3, moe_ep_size: 6}
 """
 EXPECTED = Recipe(
-    plan=Plan(world_size=12, attn_tp_size=3, moe_tp_size=2),
-    o_proj_tp_size=3,
+    plan=Plan(world_size=12, attn_tp_size=3, moe_tp_size=2, o_proj_tp_size=3),
     model_name="toy",
     model_path="/models/toy",
     draft_model_path="small",
@@ -230,6 +229,10 @@ def test_limiting_cores_is_not_acted_on_without_streams():
         ({"enable_afd": True, "world_size": 3}, "world_size must be even, such as 4, not 3"),
         ({"enable_afd": True, "embed_tp_size": 8}, "embed_tp_size 8 must divide 4, the half of world_size 8"),
         ({"enable_afd": True, "batch_size": 2}, "multiple of 4"),
+        ({"pp_size": 3}, "pp_size 3 must divide world_size 8"),
+        ({"pp_size": 4, "attn_tp_size": 4}, "attn_tp_size 4 must divide 2, the ranks of a stage .*; use 1 or 2"),
+        ({"pp_size": 2, "batch_size": 2}, r"multiple of 4 .*pp_size 2\)"),
+        ({"pp_size": 2, "enable_afd": True}, r"enable_afd true needs pp_size 1 \(not 2\)"),
         ({"micro_batch_mode": 1, "moe_tp_size": 2}, r"micro_batch_mode 1 needs moe_tp_size 1 \(not 2\)"),
         ({"micro_batch_mode": 2, "attn_tp_size": 8, "batch_size": 1}, "batch_size must be 2 or more"),
         ({"enable_limit_core": True, "enable_multi_streams": 1, "enable_pypto": True}, "needs enable_pypto false"),
@@ -242,7 +245,7 @@ def test_a_broken_rule_names_values_that_work(values, message):
 
 
 def test_a_flat_recipe_may_have_smaller_context_groups(load):
-    assert load("world_size: 8\nparallel_config: {cp_size: 4}").cp_size == 4
+    assert load("world_size: 8\nparallel_config: {cp_size: 4}").plan.cp_size == 4
 
 
 @pytest.mark.parametrize(
@@ -254,12 +257,9 @@ def test_a_flat_recipe_may_have_smaller_context_groups(load):
         {"pp_size": 2},
     ],
 )
-def test_what_is_only_planned_is_refused_by_name_with_a_cure(values):
-    with pytest.raises(UserError, match=f"not run, {next(iter(values))} ") as caught:
-        sets(world_size=8, **values).require_runnable()
-    stated = [f"{keys.BY_NAME[name].paths[0]}={value}" for name, value in values.items() if name != "batch_size"]
-    cures = re.findall(r"--set (\S+)", str(caught.value))
-    load_recipe(None, ["world_size=8", *stated, *cures]).require_runnable()
+def test_each_mode_is_part_of_the_plan(values):
+    sizes = {name: value for name, value in values.items() if name != "batch_size"}
+    assert sets(world_size=8, **values).plan == Plan(world_size=8, **sizes)
 
 
 @pytest.mark.parametrize(

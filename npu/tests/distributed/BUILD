@@ -1,4 +1,18 @@
+load("@rules_python//python:defs.bzl", "py_library")
 load("//tools/bazel:pytest.bzl", "pytest_test")
+
+py_library(
+    name = "programs",
+    testonly = True,
+    srcs = [
+        "mode_program.py",
+        "rank_program.py",
+    ],
+    deps = [
+        "//launcher:treadle_launcher",
+        "//npu/tests:tiny",
+    ],
+)
 
 pytest_test(
     name = "plans_test",
@@ -7,15 +21,28 @@ pytest_test(
         "test_families.py",
         "test_plans.py",
     ],
-    data = [
-        "rank_program.py",
-        "//npu/tests:released_formats",
+    data = ["//npu/tests:released_formats"],
+    slow = True,
+    tags = ["exclusive"],
+    deps = [":programs"],
+)
+
+pytest_test(
+    name = "modes_test",
+    timeout = "eternal",
+    srcs = [
+        "test_modes.py",
+        "test_recipes.py",
+        "test_serving.py",
     ],
+    data = ["recipes.yaml"],
+    env_inherit = ["TREADLE_RECIPES"],
     slow = True,
     tags = ["exclusive"],
     deps = [
-        "//launcher:treadle_launcher",
-        "//npu/tests:tiny",
+        ":programs",
+        "//npu:cli",
+        "//npu/tests/server:served",
     ],
 )
 

@@ -11,6 +11,7 @@ import torch
 from npu.tests import tiny
 from treadle import LLM, Sampling, UserError
 from treadle.runtime.requests import Scoring
+from treadle_launcher import Options, launch, make_plan
 
 RELEASED = Path(__file__).parents[1] / "formats"
 PROMPT = tiny.tokens(45)
@@ -65,10 +66,23 @@ def calls(llm):
     return found
 
 
-if __name__ == "__main__":
-    folder = Path(sys.argv[1])
-    results = {}
+def run_cases(program, ranks, cases, folder):
+    """Starts a module that ends with `main`, and returns each rank's results."""
+    (folder / "cases.json").write_text(json.dumps(cases))
+    options = Options(accelerator="cpu", devices=str(ranks), module=True, python=sys.executable)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    outcome = launch(make_plan([program.__name__, str(folder)], options, environment=environment))
+    assert outcome.exit_code == 0, outcome.report
+    return [torch.load(folder / f"{rank}.pt") for rank in range(ranks)]
+
+
+def main(functions):
+    folder, results = Path(sys.argv[1]), {}
     for name, (function, keywords) in json.loads((folder / "cases.json").read_text()).items():
         print(name, flush=True)
-        results[name] = globals()[function](LLM(**keywords))
+        results[name] = functions[function](LLM(**keywords))
     torch.save(results, folder / f"{os.environ['RANK']}.pt")
+
+
+if __name__ == "__main__":
+    main(globals())

@@ -1,9 +1,5 @@
 """The families of families.yaml on two real ranks, against one rank."""
 
-import json
-import os
-import sys
-
 import pytest
 import torch
 
@@ -18,8 +14,6 @@ from treadle.model.layers.kind import Shard
 from treadle.runtime import export
 from treadle.runtime.settings import resolve
 from treadle.runtime.source import open_source
-from treadle_launcher import Options as LaunchOptions
-from treadle_launcher import launch, make_plan
 
 FLOAT = {"quant": "none", "dtype": "float32"}
 # The modules that each plan slices. Experts that are not sliced are spread.
@@ -39,11 +33,7 @@ def root(tmp_path_factory):
             export.build(open_source(root / family), root / f"{family}.engine", resolve(Options(**keywords)))
             keywords = {"model": str(root / f"{family}.engine")}
         cases[f"{family} {plan}"] = "answers", keywords
-    (root / "cases.json").write_text(json.dumps(cases))
-    options = LaunchOptions(accelerator="cpu", devices="2", module=True, python=sys.executable)
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    outcome = launch(make_plan([rank_program.__name__, str(root)], options, environment=environment))
-    assert outcome.exit_code == 0, outcome.report
+    rank_program.run_cases(rank_program, 2, cases, root)
     return root
 
 

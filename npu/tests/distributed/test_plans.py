@@ -191,7 +191,7 @@ def test_sizes_that_do_not_divide_name_those_that_do():
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
 def test_a_rank_holds_only_its_slice(family):
-    spec, plan = spec_of(family, num_attention_heads=8), Plan(**dict.fromkeys(vars(Plan()), 2))
+    spec, plan = spec_of(family, num_attention_heads=8), Plan(world_size=2, **{f"{k}_tp_size": 2 for k in KINDS})
     sizes = Precision(resolve(config.Options(model="any", quant="none")), torch.float32)
     slices = [spec.shard(Shard(plan, rank)) for rank in range(2)]
     assert sum(map(sizes.weight_bytes, slices)) == sizes.weight_bytes(spec)

@@ -1,7 +1,7 @@
 """What the operators take."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Literal, Protocol, TypeVar
 
@@ -37,6 +37,10 @@ class Batch:
 
     step: Step
     """For operators in plain torch. In a graph it is empty."""
+
+    def view(self, derive: Callable[[Step], Step]) -> "Batch":
+        """For `attend`, the same rows at the positions and with the tables that `derive` gives. A graph has none."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)

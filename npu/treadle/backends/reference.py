@@ -45,6 +45,16 @@ class TensorBatch(Batch):
         columns = step.token_ids, step.positions, step.output_rows
         return cls(step, *(torch.tensor(column, dtype=torch.long, device=device) for column in columns))
 
+    def view(self, derive: Callable[[Step], Step]) -> Batch:
+        views = vars(self).setdefault("views", {})  # Every layer asks.
+        if derive not in views:
+            views[derive] = self._holding(derive(self.step))
+        view: Batch = views[derive]
+        return view
+
+    def _holding(self, step: Step) -> "TensorBatch":
+        return TensorBatch.of(step, self.positions.device)
+
     def contexts(self, cache: Cache[Heads | LatentHeads]) -> Iterator[tuple[slice, Tensor]]:
         """Each chunk's rows, and the places in the cache of all that they see, which they themselves end."""
         window, device = cache.spec.window, self.positions.device

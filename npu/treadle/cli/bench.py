@@ -83,9 +83,9 @@ def _measure(flags: Flags) -> dict[str, Any]:
         raise UserError(
             f"--prompt-tokens, and --new-tokens with --context, must be under the context of {runtime.prompts.context}"
         )
-    if flags.batch_size > placement.limits.sequences * plan.attn_dp_size:
+    if flags.batch_size > placement.limits.sequences * plan.replicas:
         raise UserError(f"--batch-size {flags.batch_size} needs as large a --max-batch-size")
-    tokens, requests = flags.context + flags.new_tokens, -(-flags.batch_size // plan.attn_dp_size)
+    tokens, requests = flags.context + flags.new_tokens, -(-flags.batch_size // plan.replicas)
     needed = {state: requests * state.blocks_for(tokens, placement.limits.tokens) for state in placement.block_bytes}
     if "decode" in sizes and any(count > placement.limits.blocks[state] for state, count in needed.items()):
         enough = len(needed) * max(count * placement.block_bytes[state] for state, count in needed.items())

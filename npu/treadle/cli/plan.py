@@ -11,7 +11,6 @@ from treadle.cli.plan_config import find_config
 from treadle.config.options import Device, Dtype, Options, Quant, RecipeOptions, same_flag
 from treadle.config.recipe.load import load_recipe
 from treadle.config.recipe.recipe import Recipe
-from treadle.config.recipe.rules import tp_sizes
 from treadle.distributed.plan import groups_of
 from treadle.runtime.settings import resolve
 from treadle_common import command
@@ -89,19 +88,20 @@ def _layout(recipe: Recipe, device: str) -> dict[str, Any]:
         "model_name": recipe.model_name,
         "device": device,
         "world_size": plan.world_size,
-        **tp_sizes(recipe),
-        "attn_dp_size": recipe.module_ranks // plan.attn_tp_size,
-        "moe_ep_size": recipe.module_ranks // plan.moe_tp_size,
-        "embed_dp_size": recipe.module_ranks // plan.embed_tp_size,
-        "enable_afd": recipe.enable_afd,
+        **plan.sizes,
+        "pp_size": plan.pp_size,
+        "attn_dp_size": plan.attn_dp_size,
+        "moe_ep_size": plan.moe_ep_size,
+        "embed_dp_size": plan.module_ranks // plan.embed_tp_size,
+        "enable_afd": plan.enable_afd,
         "batch_size": recipe.batch_size,
         "batch_size_per_rank": recipe.requests_a_rank,
         "not_acted_on": recipe.not_acted_on(device),
-        "planned_only": recipe.planned_only(),
+        "planned_only": [],  # Programs written for an earlier release read it.
         "memory": None,
         "no_memory_reason": None,
         "ranks": [
-            {"rank": rank, "groups": {name: list(group) for name, group in groups_of(recipe, rank).items()}}
+            {"rank": rank, "groups": {name: list(group) for name, group in groups_of(plan, rank).items()}}
             for rank in range(plan.world_size)
         ],
     }
@@ -119,8 +119,6 @@ def _describe(report: dict[str, Any]) -> list[str]:
     ]
     if report["not_acted_on"]:
         lines.append(f"Not acted on by this version on {report['device']}: {', '.join(report['not_acted_on'])}")
-    if report["planned_only"]:
-        lines.append(f"Planned, but this version cannot run: {', '.join(report['planned_only'])}")
     return lines
 
 

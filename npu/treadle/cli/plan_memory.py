@@ -12,12 +12,10 @@ import torch
 from treadle.backends.step import State
 from treadle.config.json_file import Config
 from treadle.config.recipe.recipe import Recipe
-from treadle.config.recipe.rules import tp_sizes
 from treadle.config.sampling import Sampling
-from treadle.distributed.plan import holds_experts_only
 from treadle.model.families import read_spec
 from treadle.model.linears import int8_matrices, mark_sensitive
-from treadle.model.parameters import Linear, MatrixSpec
+from treadle.model.parameters import MatrixSpec
 from treadle.model.spec import Layer, Spec
 from treadle.runtime.memory import Precision, context_for, dtype_name, sequence_bytes
 from treadle.runtime.settings import Settings
@@ -42,7 +40,7 @@ def add_memory(
     spec = mark_sensitive(spec, int8_matrices(spec, read_manifest(path.parent, verify=False), settings.quant))
 
     notes = ["The draft model is not counted."] if recipe.draft_model_path else []
-    notes += ["The layers are not split by pp_size."] if recipe.pp_size > 1 else []
+    notes += ["Each rank also has room for one prompt of another's."] * recipe.plan.guest_contexts
     tokens = context_for(settings, spec)
     if recipe.input_max_len and not settings.max_context:
         tokens = recipe.input_max_len + (recipe.max_new_tokens or Sampling.max_new_tokens) + (recipe.next_n or 0)
@@ -52,17 +50,15 @@ def add_memory(
     requests = recipe.requests_a_rank or 1
     usable, usable_from = _usable(recipe, settings, device_bytes)
 
-    precision, period = Precision(settings, stored), math.lcm(*tp_sizes(recipe).values())
+    plan = recipe.plan
+    precision, period = Precision(replace(settings, plan=plan), stored), math.lcm(*plan.sizes.values())
+    step_tokens = recipe.max_prefill_tokens or settings.max_step_tokens * plan.cp_size
     # Ranks with the same place in every group are alike, so big plans take no longer than small ones.
-    measure = functools.cache(functools.partial(_measure, spec, _alike(spec), recipe, precision))
+    blocks = (spec.modules_of(precision.shard(first)) for first in range(0, plan.world_size, plan.module_ranks))
+    measures = [functools.cache(functools.partial(_measure, each, _alike(each), precision)) for each in blocks]
     for rank in report["ranks"]:
-        weight_bytes, expert_bytes, block_bytes = measure(rank["rank"] % period)
-        cache_bytes = requests * sequence_bytes(
-            block_bytes, -(-tokens // recipe.kvp_size), recipe.max_prefill_tokens or settings.max_step_tokens
-        )
-        if recipe.enable_afd:
-            has_experts = holds_experts_only(recipe, rank["rank"])
-            weight_bytes, cache_bytes = (expert_bytes, 0) if has_experts else (weight_bytes - expert_bytes, cache_bytes)
+        weight_bytes, block_bytes = measures[rank["rank"] // plan.module_ranks](rank["rank"] % period)
+        cache_bytes = (requests + plan.guest_contexts) * sequence_bytes(block_bytes, tokens, step_tokens)
         rank.update(weight_bytes=weight_bytes, cache_bytes=cache_bytes)
         rank["fits"] = None if usable is None else weight_bytes + rank["cache_bytes"] <= usable
     report["memory"] = {
@@ -87,23 +83,16 @@ def _alike(spec: Spec) -> list[list[Layer]]:
     return list(alike.values())
 
 
-def _measure(
-    spec: Spec, alike: list[list[Layer]], recipe: Recipe, precision: Precision, rank: int
-) -> tuple[int, int, dict[State, int]]:
-    """The bytes of a rank's weights, of its experts among them, and of a block of each group."""
-    shard = replace(precision.shard(rank), plan=replace(recipe.plan, world_size=recipe.module_ranks))
-    bare = replace(spec, layers=[]).shard(shard)
-    weights, experts, caches = precision.weight_bytes(bare) + precision.table_bytes(bare), 0.0, bare.state()
+def _measure(spec: Spec, alike: list[list[Layer]], precision: Precision, rank: int) -> tuple[int, dict[State, int]]:
+    """The bytes of a rank's weights, and of a block of each group."""
+    shard = precision.shard(rank)
+    bare = replace(spec, layers=[]).sliced(shard)
+    weights, caches = precision.weight_bytes(bare) + precision.table_bytes(bare), bare.state()
     for layers in alike:
         own = layers[0].shard(shard)
-        if own.mixer and recipe.plan.attn_tp_size == 1:  # Under attention TP, the output projection is split already.
-            rows, columns = own.mixer.output.first.shape
-            output = MatrixSpec([[Linear("o_proj", (rows, -(-columns // recipe.o_proj_tp_size)))]])
-            own = replace(own, mixer=replace(own.mixer, output=output))
         weights += len(layers) * precision.weight_bytes(own)
-        experts += len(layers) * sum(precision.matrix_bytes(matrix) for matrix, _ in own.feed_forward.expert_weights())
         caches += [*own.state()] * len(layers)
-    return weights, int(experts), precision.block_bytes(caches)
+    return weights, precision.block_bytes(caches)
 
 
 def _stored_dtype(config: Config) -> torch.dtype:

@@ -75,7 +75,7 @@ def run(argv: list[str]) -> None:
         host, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(host).is_loopback:
             _log.warning("anyone who can reach %s may use this server; set --api-key", host)
-        placement, pages = runtime.placement, runtime.engine.load().blocks // runtime.settings.plan.attn_dp_size
+        placement, pages = runtime.placement, runtime.engine.load().blocks // runtime.settings.plan.replicas
         sizes = placement.cache_bytes, pages, runtime.prompts.context
         _log.info("the cache's budget is %d bytes, in %d pages; the context is %d tokens", *sizes)
         _log.info("serving %s at http://%s:%d", config.names[0], f"[{host}]" if ":" in host else host, port)

@@ -58,7 +58,7 @@ class ExpertParallel:
             return [total if residual is None else total + residual]
 
         backend, tokens = self._backend, self._backend.limits.tokens
-        most = plan.attn_dp_size * tokens * most_here
+        most = plan.replicas * tokens * most_here
         specs = (
             RowsSpec(most, width),
             RowsSpec(most, 1),
@@ -70,7 +70,7 @@ class ExpertParallel:
         return backend.apply(receive, inputs + ([] if residual is None else [residual]), [RowsSpec(tokens, width)])[0]
 
     def _own(self, tokens: int, rank: int) -> slice:
-        return share(tokens, self._plan.attn_tp_size, rank)
+        return share(tokens, self._plan.replica_size, rank)
 
     def _rejoin(self, rows: Tensor, tokens: int) -> Tensor:
         if not (replica := self._replica):

@@ -1,13 +1,40 @@
 """Micro-batches: two halves of a step take turns, so that one computes while the other's collective is under way."""
 
 import concurrent.futures
+import itertools
 import threading
 from collections.abc import Callable
 from typing import TypeVar
 
 import torch
 
+from treadle.backends.step import Chunk, Step
+
 T = TypeVar("T")
+
+LEAST_TOKENS = 64
+"""A smaller piece of a prompt would spend its time reading the weights."""
+
+
+def cut(step: Step, count: int, within_chunks: bool) -> list[Step]:
+    """Into parts of like size, some of which may be empty. Each must come to a layer before the next one does."""
+    if count == 1:
+        return [step]
+    tokens = len(step.token_ids)
+    allowed = range(tokens + 1) if within_chunks and tokens >= count * LEAST_TOKENS else step.bounds
+    cuts = [min((abs(each * count - index * tokens), each) for each in allowed)[1] for index in range(count + 1)]
+    parts = []
+    for low, high in itertools.pairwise(cuts):
+        pieces = (piece_of(each, max(low - rows.start, 0), max(high - rows.start, 0)) for rows, each in step.by_chunk())
+        parts.append(Step([piece for piece in pieces if piece.token_ids]))
+    return parts
+
+
+def piece_of(chunk: Chunk, low: int, high: int) -> Chunk:
+    """Those of its tokens. Unless that is all or none, it must have no recurrent state."""
+    undrawn = len(chunk.token_ids) - len(chunk.draws)
+    draws = chunk.draws[max(low - undrawn, 0) : max(high - undrawn, 0)]
+    return chunk._replace(token_ids=chunk.token_ids[low:high], start=chunk.start + low, draws=draws)
 
 
 class MicroBatches:

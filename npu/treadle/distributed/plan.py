@@ -1,7 +1,6 @@
 """Which ranks work together on each module, and what each takes."""
 
-from treadle.config.recipe.recipe import Recipe
-from treadle.config.recipe.rules import tp_sizes
+from treadle.config.plan import Plan
 
 _ACROSS = {"attn_tp": "attn_dp", "moe_tp": "moe_ep"}
 _UNLESS_ONE = ("o_proj_tp", "cp", "kvp")
@@ -19,22 +18,35 @@ def share(total: int, size: int, rank: int) -> slice:
     return slice(index * each + min(index, spare), (index + 1) * each + min(index + 1, spare))
 
 
-def holds_experts_only(recipe: Recipe, rank: int) -> bool:
+def holds_experts_only(plan: Plan, rank: int) -> bool:
     """With `enable_afd`, the upper half of the ranks hold the experts, and the lower half all else."""
-    return rank >= recipe.module_ranks
+    return plan.enable_afd and rank >= plan.module_ranks
 
 
-def groups_of(recipe: Recipe, rank: int) -> dict[str, range]:
+def head_ranks(plan: Plan) -> range:
+    """Those that hold the model's end, and so have its answers."""
+    first = (plan.pp_size - 1) * plan.module_ranks
+    return range(first, first + plan.module_ranks)
+
+
+def counterparts(plan: Plan, rank: int) -> range:
+    """The ranks with the same place in each stage, or in each half, which run the same requests."""
+    return range(rank % plan.module_ranks, plan.world_size, plan.module_ranks)
+
+
+def groups_of(plan: Plan, rank: int) -> dict[str, range]:
     """A TP group is of neighbours. A DP or EP group takes the same place in each TP group."""
-    first = rank - rank % recipe.module_ranks
+    first = rank - rank % plan.module_ranks
     groups = {}
-    for key, size in tp_sizes(recipe).items():
+    for key, size in plan.sizes.items():
         name = key.removesuffix("_size")
         if size > 1 or name not in _UNLESS_ONE:
             groups[name] = group_of(rank, size)
         if name in _ACROSS:
-            groups[_ACROSS[name]] = range(first + rank % size, first + recipe.module_ranks, size)
-    if not recipe.enable_afd:
+            groups[_ACROSS[name]] = range(first + rank % size, first + plan.module_ranks, size)
+    if plan.pp_size > 1:
+        groups["pp"] = counterparts(plan, rank)
+    if not plan.enable_afd:
         return groups
-    experts = holds_experts_only(recipe, rank)
+    experts = holds_experts_only(plan, rank)
     return {name: group for name, group in groups.items() if (name in _EXPERT_GROUPS) == experts}

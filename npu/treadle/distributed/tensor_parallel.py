@@ -22,7 +22,7 @@ class TensorParallel:
     def __init__(self, group: Group | None, plan: Plan, backend: AnyBackend, width: int, dtype: torch.dtype) -> None:
         self._backend, self._width, self._dtype = backend, width, dtype
         self._group = group
-        self._replicas = [member // plan.attn_tp_size for member in group.members] if group else [0]
+        self._replicas = [member // plan.replica_size for member in group.members] if group else [0]
         self._spans = len(set(self._replicas)) > 1
 
     def row_parallel(self, module: Branch[Rows], x: Rows, residual: Rows | None) -> Rows:
@@ -53,12 +53,11 @@ class TensorParallel:
             return module(x)
         shares = (share(outputs, group.size, index) for index in range(group.size))
         widths = [each.stop - each.start for each in shares]
+        if not self._spans:
+            return group.join_columns(self._backend, module(x), widths)
 
-        def join(columns: Tensor, counts: Tensor | None = None) -> Sequence[Tensor]:
-            sent = self._by_member(columns, counts)
-            rows = len(sent[group.index])
-            parts = group.all_to_all(sent, [rows * width for width in widths])
-            return [torch.cat([part.view(rows, width) for part, width in zip(parts, widths, strict=True)], dim=1)]
+        def join(columns: Tensor, counts: Tensor) -> Sequence[Tensor]:
+            return [group.side_by_side(self._by_member(columns, counts), widths)]
 
         x, counts = self._gather(x, self._width, torch.float32)
         return self._backend.apply(join, [module(x), *counts], [RowsSpec(self._backend.limits.tokens, outputs)])[0]
@@ -70,8 +69,7 @@ class TensorParallel:
         speaks = [index == self._replicas.index(replica) for index, replica in enumerate(self._replicas)]
 
         def gather(rows: Tensor) -> Sequence[Tensor]:
-            count = torch.tensor([len(rows)], dtype=torch.int32, device=rows.device)
-            counts = torch.stack(list(group.all_to_all([count] * group.size, [1] * group.size)))
+            counts = self._counts(rows)
             sizes = [each * width * speak for (each,), speak in zip(counts.tolist(), speaks, strict=True)]
             parts = group.all_to_all([rows if speaks[group.index] else rows[:0]] * group.size, sizes)
             return torch.cat(list(parts)).view(-1, width), counts
@@ -81,27 +79,29 @@ class TensorParallel:
         )
         return rows, [counts]
 
+    def _counts(self, rows: Tensor) -> Tensor:
+        """How many rows each member has, as `[members, 1]`."""
+        group, count = self._group, torch.tensor([len(rows)], dtype=torch.int32, device=rows.device)
+        assert group is not None
+        return torch.stack(list(group.all_to_all([count] * group.size, [1] * group.size)))
+
     def _sum(self, partial: Rows, counts: Sequence[Rows], residual: Rows | None) -> Rows:
         group = self._group
         assert group is not None
+        if not self._spans:
+            return group.sum_rows(self._backend, partial, residual)
 
-        def add(partial: Tensor, *others: Tensor) -> Sequence[Tensor]:
-            if self._spans:
-                sent = self._by_member(partial, others[0])
-                own = sent[group.index]
-                total = add_in_order(group.all_to_all(sent, [own.numel()] * group.size)).view(own.shape)
-            else:
-                total = group.all_reduce(partial)
-            return [total if residual_is_none else total + others[-1]]
+        def add(partial: Tensor, counts: Tensor, residual: Tensor | None = None) -> Sequence[Tensor]:
+            sent = self._by_member(partial, counts)
+            own = sent[group.index]
+            total = add_in_order(group.all_to_all(sent, [own.numel()] * group.size)).view(own.shape)
+            return [total if residual is None else total + residual]
 
-        residual_is_none = residual is None  # The function must not keep the rows, whose memory is lent out again.
         inputs = [partial, *counts, *([] if residual is None else [residual])]
         return self._backend.apply(add, inputs, [RowsSpec(self._backend.limits.tokens, self._width)])[0]
 
-    def _by_member(self, rows: Tensor, counts: Tensor | None) -> list[Tensor]:
+    def _by_member(self, rows: Tensor, counts: Tensor) -> list[Tensor]:
         """Of gathered rows, those of each member's replica."""
-        if counts is None:
-            return [rows] * len(self._replicas)
         count_of = dict(zip(self._replicas, counts[:, 0].tolist(), strict=True))
         rows_of = dict(zip(count_of, rows.split(list(count_of.values())), strict=True))
         return [rows_of[replica] for replica in self._replicas]

@@ -1,14 +1,14 @@
 """The one decoder: a loop over layers, which knows none of their kinds."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import torch
 
 from treadle.backends.interface import Branch
 from treadle.backends.operands import Batch, Rows, RowsSpec
-from treadle.config.plan import Plan
-from treadle.distributed.group import Group
+from treadle.distributed.peers import Peers
+from treadle.distributed.pipeline import Pipeline
 from treadle.model.layers.kind import Builder, Forward
 from treadle.model.layers.norm import build_norm
 from treadle.model.loading import Loader
@@ -20,20 +20,18 @@ Keep = Callable[[torch.Tensor], object]
 
 class Decoder:
     def __init__(
-        self,
-        spec: Spec,
-        load: Loader,
-        plan: Plan | None = None,
-        groups: Mapping[int, Group] | None = None,
-        dtype: torch.dtype = torch.float32,
+        self, spec: Spec, load: Loader, peers: Peers | None = None, dtype: torch.dtype = torch.float32
     ) -> None:
-        """With a plan, `spec` is one rank's slice. `Builder` explains the rest."""
-        builder = Builder(load, spec.width, plan := plan or Plan(), groups or {}, dtype)
-        self._spec, self._backend = spec, load.backend
+        """With peers, `spec` is one rank's slice. `Builder` explains the rest."""
+        builder = Builder(load, spec.width, peers := peers or Peers(), dtype)
+        self._spec, self._backend, plan = spec, load.backend, peers.plan
+        if peers.counterparts and plan.pp_size > 1:
+            self._pipeline = Pipeline(peers.counterparts, load.backend, dtype)
         # The largest tensor goes first, while nothing else takes memory.
-        if not spec.pooling:
+        if spec.has_head:
             self._head, self._head_ranks = load.matrix(spec.head), builder.parallel(plan.lmhead_tp_size)
-        self._table, self._table_ranks = load.table(spec.embedding), builder.parallel(plan.embed_tp_size)
+        if spec.has_embedding:
+            self._table, self._table_ranks = load.table(spec.embedding), builder.parallel(plan.embed_tp_size)
         self._table_rows = spec.embedding.first.rows if isinstance(spec.embedding.first, Part) else None
         self._prologue = spec.prologue and spec.prologue.build(builder)
         self._layers = [_BuiltLayer(layer, builder) for layer in spec.layers]
@@ -51,10 +49,14 @@ class Decoder:
 
     def forward(self, batch: Batch, keep: Keep | None = None) -> Rows:
         """The output rows' logits, or each text's pooled row. `keep` is shown every final state, for `predict`."""
-        forward, hidden = self._embed(batch)
-        needs_all_rows = keep or (self._spec.pooling and self._spec.pooling.needs_all_rows)
+        spec = self._spec
+        forward, hidden = self._embed(batch) if spec.begins else self._take_over(batch)
+        needs_all_rows = keep or not spec.ends or (spec.pooling and spec.pooling.needs_all_rows)
         for layer in self._layers:
             hidden = layer(forward, hidden, outputs_only=layer is self._layers[-1] and not needs_all_rows)
+        if not spec.ends:
+            self._pipeline.send(hidden)
+            return self._backend.output_rows(batch, hidden)  # It is asked for none.
         hidden = self._norm(hidden)
         if keep:
             self._show(hidden, keep)
@@ -76,8 +78,18 @@ class Decoder:
 
     def _embed(self, batch: Batch) -> tuple[Forward, Rows]:
         hidden = self._table_ranks.embed(batch, self._table, self._table_rows, self._spec.embedding_scale)
-        forward = Forward(batch, [self._backend.rope_angles(batch, *rope) for rope in self._ropes])
+        forward = self._start(batch)
         return forward, self._prologue(forward, hidden) if self._prologue else hidden
+
+    def _take_over(self, batch: Batch) -> tuple[Forward, Rows]:
+        """From the stage before."""
+        streams = self._spec.layers[0].hyper_connections
+        return self._start(batch), self._pipeline.receive(
+            batch, self._spec.width * (streams[0].count if streams else 1)
+        )
+
+    def _start(self, batch: Batch) -> Forward:
+        return Forward(batch, [self._backend.rope_angles(batch, *rope) for rope in self._ropes])
 
     def _show(self, hidden: Rows, keep: Keep) -> None:
         def show(rows: torch.Tensor) -> list[torch.Tensor]:
@@ -94,7 +106,7 @@ class Decoder:
 
 class _BuiltLayer:
     def __init__(self, layer: Layer, builder: Builder) -> None:
-        load, self._backend, self._ranks = builder.load, builder.backend, builder.parallel(builder.plan.attn_tp_size)
+        load, self._backend, self._ranks = builder.load, builder.backend, builder.output_parallel()
         self._mix = layer.mixer and layer.mixer.build(builder)
         if layer.mixer:
             self._output, self._padding = load.matrix(layer.mixer.output), layer.mixer.output.padding
@@ -125,7 +137,7 @@ class _BuiltLayer:
     def _project(self, mixed: Rows, residual: Rows | None) -> Rows:
         backend = self._backend
         if any(self._padding):
-            padded = RowsSpec(backend.limits.tokens, self._output.layout.inputs)
+            padded = RowsSpec(mixed.shape[0], self._output.layout.inputs)
             (mixed,) = backend.apply(lambda x: [torch.nn.functional.pad(x, self._padding)], [mixed], [padded])
         return backend.linear(mixed, self._output, residual)
 

@@ -1,11 +1,14 @@
 """A model, described in layer kinds and the checkpoint's names. A family makes one from config.json."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 from treadle.backends.operands import CacheSpec, Heads
-from treadle.distributed.plan import share
+from treadle.backends.step import State
+from treadle.distributed import context_parallel, kv_parallel
+from treadle.distributed.pipeline import stage_layers
+from treadle.distributed.plan import holds_experts_only, share
 from treadle.model.layers.hyper_connection import HyperConnection
 from treadle.model.layers.kind import Declared, FeedForward, Mixer, NoFeedForward, Shard, Stage
 from treadle.model.layers.norm import AnyNorm
@@ -32,8 +35,19 @@ class Layer(Declared):
         return self.mixer.state() if self.mixer else ()
 
     def shard(self, shard: Shard) -> Self:
-        mixer = self.mixer.shard(shard) if self.mixer and shard.plan.attn_tp_size > 1 else self.mixer
+        mixer, plan = self.mixer, shard.plan
+        if mixer and plan.attn_tp_size > 1:
+            mixer = mixer.shard(shard)
+        elif mixer and plan.o_proj_tp_size > 1:
+            if (inputs := mixer.output.inputs) < plan.o_proj_tp_size:
+                raise UserError(f"o_proj_tp_size must be at most the {inputs} inputs of the output projection")
+            mixer = replace(
+                mixer, output=shard.output(mixer.output, inputs, share(inputs, plan.o_proj_tp_size, shard.rank))
+            )
         return replace(self, mixer=mixer, feed_forward=self.feed_forward.shard(shard))
+
+    def without_experts(self) -> Self:
+        return replace(self, feed_forward=self.feed_forward.parted()[0])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +79,14 @@ class Spec(Declared):
     pooling: Pooling | None = None
     """Of an embedding or reranking model. It takes the place of the head, which is then not read."""
 
+    # What a rank that holds only some of the modules has to know.
+    begins: bool = True
+    """Whether it embeds the tokens."""
+    ends: bool = True
+    """Whether it holds the final norm and the head."""
+    all_states: Sequence[State] = ()
+    """Of the whole model, since a step has the same tables on every rank."""
+
     @property
     def vocabulary(self) -> int:
         return self.embedding.first.linear.shape[0]
@@ -84,11 +106,23 @@ class Spec(Declared):
             isinstance(each, Heads) and not each.is_causal for layer in self.layers[:1] for each in layer.state()
         )
 
+    @property
+    def has_head(self) -> bool:
+        return self.ends and not self.pooling
+
+    @property
+    def has_embedding(self) -> bool:
+        return self.begins or self.predictor is not None
+
+    @property
+    def has_experts(self) -> bool:
+        return any(layer.feed_forward.expert_weights() for layer in self.all_layers)
+
     def weights(self) -> Iterator[Parameter]:
         weights = super().weights()
-        if self.pooling:
-            next(weights)  # The head comes first.
-        return weights
+        yield from [next(weights)] * self.has_head
+        yield from [next(weights)] * self.has_embedding
+        yield from weights
 
     def state(self) -> list[CacheSpec]:
         """An encoder's layers take turns with one cache."""
@@ -96,9 +130,51 @@ class Spec(Declared):
         return list(dict.fromkeys(caches)) if self.is_encoder else caches
 
     def shard(self, shard: Shard) -> Self:
-        if self.pooling and shard.plan.world_size > 1:
-            raise UserError("an embedding or reranking model runs on one rank, so world_size must be 1")
+        return self.modules_of(shard).sliced(shard)
 
+    def modules_of(self, shard: Shard) -> Self:
+        """Those that a rank has some of. A plan that the model cannot follow is refused."""
+        plan = shard.plan
+        if self.pooling and plan.world_size > 1:
+            raise UserError("an embedding or reranking model runs on one rank, so world_size must be 1")
+        if plan.cp_size > 1:
+            context_parallel.check_caches(self.state())
+        if plan.kvp_size > 1:
+            kv_parallel.check_caches(self.state())
+        if plan.enable_afd:
+            return self._half(holds_experts_only(plan, shard.rank))
+        return self._stage(plan.pp_size, shard.rank // plan.module_ranks) if plan.pp_size > 1 else self
+
+    def emptied(self) -> Self:
+        """For a rank that holds none of it."""
+        states = [cache.state for cache in self.state()]
+        bare = replace(self, prologue=None, layers=[], final_norm=None, predictor=None)
+        return replace(bare, begins=False, ends=False, all_states=states)
+
+    def _half(self, of_experts: bool) -> Self:
+        """That of the experts has a layer for each of the model's, and then one for its MTP layer."""
+        if not self.has_experts:
+            raise UserError("enable_afd gives half the ranks to the experts, and this model has none")
+        if of_experts:
+            layers = [Layer(feed_forward=layer.feed_forward.parted()[1]) for layer in self.all_layers]
+            return replace(self.emptied(), layers=layers)
+        predictor = self.predictor and replace(self.predictor, layer=self.predictor.layer.without_experts())
+        return replace(self, layers=[layer.without_experts() for layer in self.layers], predictor=predictor)
+
+    def _stage(self, stages: int, stage: int) -> Self:
+        tied, lenders = set[int](), dict[Hashable, int]()
+        for index, layer in enumerate(self.layers):
+            for part in filter(None, (layer.mixer, layer.feed_forward, layer.epilogue)):
+                if part.borrows():  # What no layer lends comes from the prologue.
+                    tied.update(range(lenders.get(part.borrows(), 0) + 1, index + 1))
+                lenders[part.lends()] = index
+        own = replace(self.emptied(), layers=self.layers[stage_layers(len(self.layers), tied, stages, stage)])
+        if stage == stages - 1:
+            own = replace(own, ends=True, final_norm=self.final_norm, predictor=self.predictor)
+        own = replace(own, begins=not stage)
+        return replace(own, prologue=self.prologue) if own.has_embedding else own
+
+    def sliced(self, shard: Shard) -> Self:
         def words(matrix: MatrixSpec, size: int) -> MatrixSpec:
             if self.vocabulary < size:
                 raise UserError(f"embed_tp_size and lmhead_tp_size must be at most the vocabulary of {self.vocabulary}")

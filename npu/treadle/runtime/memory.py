@@ -57,12 +57,14 @@ class Precision:
 
     def table_bytes(self, spec: Spec) -> int:
         """Of its embeddings."""
+        if not spec.has_embedding:
+            return 0
         others = spec.prologue.weights() if spec.prologue else ()
         tables = [
             spec.embedding,
             *(each for each in others if isinstance(each, MatrixSpec) and each.role == "embedding"),
         ]
-        return sum(self._table_bytes(each, is_head=each.first == spec.head.first) for each in tables)
+        return sum(self._table_bytes(each, is_head=spec.ends and each.first == spec.head.first) for each in tables)
 
     def _table_bytes(self, table: MatrixSpec, is_head: bool) -> int:
         if table_format(table, self.scheme):
@@ -75,12 +77,13 @@ class Precision:
         experts = (each for layer in spec.layers for each in layer.feed_forward.expert_weights())
         return int(self.weight_bytes(spec) - sum(self.matrix_bytes(matrix) * (1 - read) for matrix, read in experts))
 
-    def block_bytes(self, caches: Iterable[CacheSpec]) -> dict[State, int]:
-        """Of one block in each group."""
-        sizes: collections.Counter[State] = collections.Counter()
-        for cache in sorted(caches, key=lambda cache: isinstance(cache.state, Recurrent)):
+    def block_bytes(self, caches: Iterable[CacheSpec], all_states: Iterable[State] = ()) -> dict[State, int]:
+        """Of one block in each group. One of `all_states` that only other ranks hold takes none."""
+        sizes = collections.Counter(dict.fromkeys(all_states, 0))
+        for cache in caches:
             sizes[cache.state] += cache.block_bytes(self.cache_dtype)
-        return dict(sizes)
+        in_order = sorted(sizes, key=lambda state: isinstance(state, Recurrent))
+        return {Paged(ranks=self._plan.kvp_size) if state == Paged() else state: sizes[state] for state in in_order}
 
 
 def _cache_dtype(settings: Settings) -> torch.dtype | None:
@@ -113,12 +116,13 @@ def sequence_bytes(block_bytes: Mapping[State, int], tokens: int, step_tokens: i
 def share_cache(block_bytes: Mapping[State, int], budget: int, context: int, settings: Settings) -> Limits:
     """The cache always holds one whole context, so any request that is accepted can finish.
 
-    What is left goes to the groups that have the fewest bytes, up to what a full batch can use.
+    What is left goes to the groups that have the fewest bytes, up to what a full batch can use. Under `cp_size`, one
+    more context is set aside, for the prompts of other ranks.
     """
-    step, batch = settings.max_step_tokens, settings.max_batch_size
+    step, batch, guests = settings.max_step_tokens, settings.max_batch_size, settings.plan.guest_contexts
 
     def need(tokens: int) -> int:
-        return sequence_bytes(block_bytes, tokens, step)
+        return (1 + guests) * sequence_bytes(block_bytes, tokens, step)
 
     if budget < need(context):
         if settings.max_context or budget < need(PAGE_SIZE):
@@ -130,14 +134,17 @@ def share_cache(block_bytes: Mapping[State, int], budget: int, context: int, set
         # A context that took all would leave the other groups room for one request, and for no reuse.
         room = budget if len(block_bytes) == 1 else budget * 3 // 4
         context = max(bisect.bisect_right(range(PAGE_SIZE, context, PAGE_SIZE), room, key=need), 1) * PAGE_SIZE
+    budget -= guests * sequence_bytes(block_bytes, context, step)
 
     def most(state: State) -> int:
         kept = _KEPT_POINTS * state.blocks_for(context, step)
-        return batch * (min(pages_for(context), kept) if isinstance(state, Paged) else pages_for(context) + kept)
+        if isinstance(state, Paged):
+            return batch * min(Paged(ranks=state.ranks).blocks_for(context, step), kept)
+        return batch * (pages_for(context) + kept)
 
     def blocks(level: int) -> dict[State, int]:
         return {
-            state: min(max(level // size, state.blocks_for(context, step)), most(state))
+            state: min(max(level // size, state.blocks_for(context, step)), most(state)) if size else most(state)
             for state, size in block_bytes.items()
         }
 

@@ -43,10 +43,13 @@ class Placement:
     weight_bytes: int
     active_bytes: int
     block_bytes: Mapping[State, int]
+    guest_contexts: int = 0
 
     @property
     def cache_bytes(self) -> int:
-        return sum(count * self.block_bytes[state] for state, count in self.limits.blocks.items())
+        limits = self.limits
+        guests = self.guest_contexts * sequence_bytes(self.block_bytes, limits.context, limits.tokens)
+        return guests + sum(count * self.block_bytes[state] for state, count in limits.blocks.items())
 
 
 def threads_for(requested: int | None) -> int:
@@ -63,10 +66,10 @@ def place(models: Sequence[tuple[Spec, Precision]], settings: Settings, where: R
             f"the model is too big for the memory: its weights need {_format_bytes(weight_bytes)}, and "
             f"{_format_bytes(memory)} is available; use {cure}a smaller model"
         )
-    block_bytes = precision.block_bytes(cache for each, _ in models for cache in each.state())
-    if settings.kv_cache_dtype == "int8" and any(
-        isinstance(c, LatentHeads | TokenSpec) for each, _ in models for c in each.state()
-    ):
+    caches = [cache for each, _ in models for cache in each.state()]
+    states = (state for each, _ in models for state in each.all_states or [cache.state for cache in each.state()])
+    block_bytes = precision.block_bytes(caches, states)
+    if settings.kv_cache_dtype == "int8" and any(isinstance(each, LatentHeads | TokenSpec) for each in caches):
         raise UserError("--kv-cache-dtype int8 is not implemented for latent attention, whose cache is small already")
     context = context_for(settings, spec)
     threads = threads_for(settings.threads or max(host.allowed_cores() // where.on_cpus, 1))
@@ -75,15 +78,18 @@ def place(models: Sequence[tuple[Spec, Precision]], settings: Settings, where: R
         texts = min(settings.max_batch_size, tokens)
         limits = Limits(tokens, texts, context, dict.fromkeys(block_bytes, pages_for(tokens) + texts))
         return Placement(device, threads, precision, limits, weight_bytes, precision.active_bytes(spec), block_bytes)
+    guests = settings.plan.guest_contexts
     if device.type == "cpu":
         whole = len(block_bytes) * sequence_bytes(block_bytes, context, settings.max_step_tokens)
-        usual = min(spare // 2, max(whole, _DEFAULT_CACHE_BYTES))
+        usual = min(spare // 2, max((1 + guests) * whole, _DEFAULT_CACHE_BYTES))
     else:
         usual = max(int(memory * settings.memory_fraction) - weight_bytes, 0)
     if (budget := settings.kv_cache_bytes or usual) > spare:
         raise UserError(f"--kv-cache-bytes {budget} is more than the {_format_bytes(spare)} of memory that is left")
     limits = share_cache(block_bytes, budget, context, settings)
-    return Placement(device, threads, precision, limits, weight_bytes, precision.active_bytes(spec), block_bytes)
+    return Placement(
+        device, threads, precision, limits, weight_bytes, precision.active_bytes(spec), block_bytes, guests
+    )
 
 
 def check_own_device(device: torch.device, where: RankInfo, all_gather: Callable[[str], list[str]]) -> None:
@@ -106,11 +112,13 @@ def report(placement: Placement, spec: Spec, settings: Settings, backend: AnyBac
         _log.warning("the context is cut to %d tokens, all that a cache of %s holds", placement.limits.context, cache)
     formats = {each.kept for each in linears(spec) if each.kept}
     kept = sorted({each.name for each in formats})
+    plan = settings.plan
+    which = "each" if plan.module_ranks == plan.world_size else "the first"
     parts = [
         backend.description,
         f"{' and '.join(kept) or precision.name} weights ({_format_bytes(placement.weight_bytes)})",
         f"{dtype_name(precision.cache_dtype)} cache (up to {cache})",
-        *[f"on each of {settings.plan.world_size} ranks"] * (settings.plan.world_size > 1),
+        *[f"on {which} of {plan.world_size} ranks"] * (plan.world_size > 1),
         *remarks,
     ]
     is_plain = settings.backend == "reference"

@@ -14,8 +14,9 @@ from treadle.backends.interface import AnyBackend, Setup
 from treadle.backends.registry import BACKENDS
 from treadle.backends.step import Logits, RunStep
 from treadle.config.sampling import Sampling, checkpoint_defaults
-from treadle.distributed.group import Group
-from treadle.distributed.micro_batches import MicroBatches
+from treadle.distributed import context_parallel
+from treadle.distributed.peers import Peers, join_peers
+from treadle.distributed.plan import holds_experts_only
 from treadle.distributed.ranks import Ranks
 from treadle.engine.drafting.drafter import Drafter
 from treadle.engine.drafting.lookup import Lookup
@@ -24,6 +25,8 @@ from treadle.engine.encoder import EncoderEngine
 from treadle.engine.engine import Engine
 from treadle.engine.request import Request
 from treadle.model.decoder import Decoder
+from treadle.model.expert_server import ExpertServer
+from treadle.model.layers.kind import Builder
 from treadle.model.prediction import Prediction
 from treadle.model.spec import Spec
 from treadle.runtime import progress
@@ -44,6 +47,8 @@ from treadle_common.errors import TreadleError, UserError
 
 OnError = Callable[[int, TreadleError], object]
 """Is given a request's index, and why it failed."""
+Programs = dict[str, list[RunStep]]
+"""A rank's part of the `model`, once for each micro-batch, and of the `draft` model or layer if it has any."""
 Text = TypeVar("Text", bound=Prompt)
 
 _TEXTS_AT_ONCE = 1024
@@ -58,12 +63,12 @@ class Runtime:
         together = ranks.together if ranks else contextlib.nullcontext
         where = RankInfo(ranks.rank, ranks.local_rank, *ranks.neighbours()) if ranks else RankInfo()
         with together():
-            placement, groups = self._open(where), {}
+            placement, peers = self._open(where), Peers()
         if ranks:
             with together():
                 check_own_device(placement.device, where, ranks.all_gather)
-            placement, micro_batches = _agree(placement, ranks), MicroBatches(placement.device)
-            groups = ranks.groups(plan, placement.device, micro_batches.pause)
+            placement = _agree(placement, ranks)
+            peers = join_peers(ranks, plan, placement.device, placement.limits)
         self.placement, limits = placement, placement.limits
         with together(), self.source.tensors.checked_ahead(placement.threads):
             pools = bool(self._spec.pooling)
@@ -75,22 +80,25 @@ class Runtime:
             self.sampling = Sampling(**self.sampling_defaults | dict(settings.recipe_sampling))
             """For a call that states none."""
             self.trace = settings.trace_folder and Trace(settings.trace_folder, where.rank)
-            backend = self._make_backend()
+            backend = self._make_backend(peers)
             if self.trace:
-                self.trace.instrument(groups.values(), backend if settings.exe_mode == "eager" else None)
-            decoders = self._load(backend, groups, show=not where.rank)
-        programs = self._prepare(backend, *decoders)  # Capturing a graph runs its collectives, so all must have loaded.
+                self.trace.instrument(peers.groups.values(), backend if settings.exe_mode == "eager" else None)
+            prepare = self._load(
+                peers.shared_cache.around(backend) if peers.shared_cache else backend, peers, where.rank
+            )
+        programs = prepare()  # Capturing a graph runs its collectives, so all must have loaded.
+        if trace := self.trace:
+            programs = {name: [trace.wrap_step(name, run) for run in runs] for name, runs in programs.items()}
 
         run, self.executor = {name: lanes[0] for name, lanes in programs.items()}, None
         if ranks:
-            idle = limits.padding() if self._in_lockstep else None
-            self.executor = Executor(ranks, plan, programs, micro_batches, self._spec.vocabulary, idle)
-            run = {name: functools.partial(self.executor.lead, name) for name in programs}
+            self.executor = Executor(ranks, peers, programs, limits, self._spec.vocabulary, self._in_lockstep)
+            run = {name: functools.partial(self.executor.lead, name) for name in ("model", "draft")}
         drafter = self._make_drafter(run.get("draft"))
         self.engine: Engine | EncoderEngine = (
             EncoderEngine(run["model"], limits)
             if self._spec.is_encoder
-            else Engine(run["model"], limits, plan.attn_dp_size, drafter, self.prompts.eos_ids)
+            else Engine(run["model"], limits, plan.replicas, drafter, self.prompts.eos_ids)
         )
         self.loop = Loop(self.engine)
         if not where.rank:
@@ -203,29 +211,30 @@ class Runtime:
         self._adapters = [source.adapter(folder) for folder in settings.adapters.values()]
         self.drafter = choose_drafter(settings, source)
         self._draft = draft = open_draft_model(settings, source) if self.drafter == "model" else None
-        models = [
-            own_slice(source.spec if self.drafter == "mtp" else replace(source.spec, predictor=None), source.dtype)
-        ]
-        models += [(draft.spec, Precision(settings, source.dtype, draft.quant(settings.quant)))] if draft else []
+        self._whole = source.spec if self.drafter == "mtp" else replace(source.spec, predictor=None)
+        models = [own_slice(self._whole, source.dtype)]
         self._spec = models[0][0]
+        if draft:
+            if settings.plan.cp_size > 1:
+                context_parallel.check_caches(draft.spec.state())
+            spec = draft.spec if self._spec.ends else draft.spec.emptied()
+            models.append((spec, Precision(settings, source.dtype, draft.quant(settings.quant))))
         return place(models, settings, where)
-
-    @property
-    def _has_experts(self) -> bool:
-        return any(layer.feed_forward.expert_weights() for layer in self._spec.all_layers)
 
     @property
     def _in_lockstep(self) -> bool:
         """Whether replicas exchange rows."""
         plan = self.settings.plan
-        sizes = [plan.dense_tp_size, plan.embed_tp_size, plan.lmhead_tp_size, plan.world_size * self._has_experts or 1]
-        return any(plan.attn_tp_size % size for size in sizes)
+        sizes = [plan.dense_tp_size, plan.embed_tp_size, plan.lmhead_tp_size, plan.o_proj_tp_size, plan.cp_size]
+        return any(plan.replica_size % size for size in [*sizes, plan.module_ranks if self._whole.has_experts else 1])
 
-    def _make_backend(self) -> AnyBackend:
-        settings, placement, limits = self.settings, self.placement, self.placement.limits
+    def _make_backend(self, peers: Peers) -> AnyBackend:
+        settings, placement = self.settings, self.placement
+        limits = peers.shared_cache.backend_limits if peers.shared_cache else placement.limits
         # An accelerator's graphs have fixed shapes, and cannot return to Python half way.
-        is_dynamic = self._in_lockstep or (self._has_experts and settings.plan.moe_ep_size > 1)
-        is_eager = settings.backend != "cpu" and (is_dynamic or settings.micro_batches or self.drafter == "mtp")
+        is_dynamic = self._in_lockstep or (self._whole.has_experts and settings.plan.moe_ep_size > 1)
+        is_dynamic |= bool(peers.shared_cache or peers.counterparts or settings.micro_batches or self.drafter == "mtp")
+        is_eager = settings.backend != "cpu" and is_dynamic
         setup = Setup(
             # A draft model's step has one more token for each sequence.
             replace(limits, tokens=limits.tokens + limits.sequences * bool(self._draft)),
@@ -238,36 +247,41 @@ class Runtime:
         )
         return BACKENDS[settings.backend].make(setup)
 
-    def _load(self, backend: AnyBackend, groups: dict[int, Group], show: bool) -> tuple[Decoder, Decoder | None]:
+    def _load(self, backend: AnyBackend, peers: Peers, rank: int) -> Callable[[], Programs]:
+        """Reads the weights, and returns what then makes them ready to run."""
         settings, rows = self.settings, torch.float32 if self.settings.backend == "cpu" else backend.dtype
-        with self.source.progress("Loading weights", show):
+        lanes = 2 if settings.micro_batches or settings.plan.enable_afd else 1
+        with self.source.progress("Loading weights", not rank):
             loader = self.source.loader(backend, settings.quant)
             loader.adapters, self._adapters = self._adapters, []
-            decoder = Decoder(self._spec, loader, settings.plan, groups, rows)
-        if not (draft := self._draft):
-            return decoder, None
-        with draft.progress("Loading the draft model", show):
-            return decoder, Decoder(draft.spec, draft.loader(backend, settings.quant))
-
-    def _prepare(self, backend: AnyBackend, decoder: Decoder, draft: Decoder | None) -> dict[str, list[RunStep]]:
-        """The `model`, once for each micro-batch, and the `draft` model or layer if there is one."""
-        lanes = range(2 if self.settings.micro_batches else 1)
-        if self.drafter == "mtp":
+            if holds_experts_only(settings.plan, rank):
+                builder, count = Builder(loader, self._spec.width, peers, rows), len(self._whole.layers)
+                model, mtp = (
+                    ExpertServer(each, builder) for each in (self._spec.layers[:count], self._spec.layers[count:])
+                )
+                return functools.partial(_prepare, backend, lanes, model, mtp if self.drafter == "mtp" else None)
+            decoder = Decoder(self._spec, loader, peers, rows)
+        if self._spec.predictor:
             prediction = Prediction(decoder, backend)
-            programs = {"model": [prediction.model() for _ in lanes], "draft": [prediction.layer()]}
-        else:
-            programs = {"model": [backend.prepare(decoder.forward) for _ in lanes]}
-        if draft:
-            programs["draft"] = [backend.prepare(draft.forward)]
-        if trace := self.trace:
-            return {name: [trace.wrap_step(name, run) for run in runs] for name, runs in programs.items()}
-        return programs
+            return lambda: {"model": [prediction.model() for _ in range(lanes)], "draft": [prediction.layer()]}
+        if not (draft := self._draft) or not self._spec.ends:
+            return functools.partial(_prepare, backend, lanes, decoder, None)
+        with draft.progress("Loading the draft model", not rank):
+            drafting = Decoder(draft.spec, draft.loader(backend, settings.quant))
+        return functools.partial(_prepare, backend, lanes, decoder, drafting)
 
     def _make_drafter(self, run_step: RunStep | None) -> Drafter | None:
-        if run_step is None:
+        if run_step is None or self.drafter in (None, "lookup"):
             return Lookup(self.settings.next_n) if self.drafter else None
         vocabulary = min(self._spec.vocabulary, (self._draft or self.source).spec.vocabulary)
         return ModelDrafter(self.settings.next_n, run_step, is_mtp=not self._draft, vocabulary=vocabulary)
+
+
+def _prepare(
+    backend: AnyBackend, lanes: int, model: Decoder | ExpertServer, draft: Decoder | ExpertServer | None
+) -> Programs:
+    programs = {"model": [backend.prepare(model.forward) for _ in range(lanes)]}
+    return programs | ({"draft": [backend.prepare(draft.forward)]} if draft else {})
 
 
 def _agree(placement: Placement, ranks: Ranks) -> Placement:

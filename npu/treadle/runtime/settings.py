@@ -65,7 +65,7 @@ class Settings(Options):
 def resolve(options: Options, uses: Collection[str] = REQUEST_KEYS, to_run: bool = True) -> Settings:
     """`uses` names those of REQUEST_KEYS on which the caller acts."""
     device = options.device.replace("auto", "cpu")
-    stated = _from_recipe(options, device, to_run) if options.recipe is not None or options.set else {}
+    stated = _from_recipe(options, device) if options.recipe is not None or options.set else {}
     stated |= {name: value for name, value in vars(options).items() if value not in (None, "auto")}
     if "model" not in stated:
         raise UserError("--model is required, unless a recipe has model_path; see --help")
@@ -86,11 +86,15 @@ def resolve(options: Options, uses: Collection[str] = REQUEST_KEYS, to_run: bool
     stated.setdefault(
         "quant", manifest.quant if manifest and manifest.quant != "none" else "int8" if device == "cpu" else "none"
     )
-    if stated.get("plan", Plan()).world_size == 1 and stated.pop("micro_batches", False):
+    plan = stated.get("plan", Plan())
+    stated.setdefault("max_step_tokens", STEP_TOKENS * plan.cp_size)
+    if plan.kvp_size > 1 and stated.get("next_n"):
+        raise UserError(f"kvp_size {plan.kvp_size} needs next_n 0 (not {stated['next_n']})")
+    if plan.world_size == 1 and stated.pop("micro_batches", False):
         unused.append("micro_batch_mode")
     if stated["adapters"] and not to_run:
         raise UserError("convert and build take no adapter; give them its base model, and run that with --lora")
-    if stated["adapters"] and (stated["backend"] != "cpu" or stated.get("plan", Plan()).world_size > 1):
+    if stated["adapters"] and (stated["backend"] != "cpu" or plan.world_size > 1):
         raise UserError("LoRA runs only on the cpu backend, with one rank; merge it with PEFT's merge_and_unload")
     if not stated.get("next_n"):
         if "drafter" in stated:
@@ -104,9 +108,8 @@ def check_engine(folder: Path, manifest: Manifest, device: str, backend: str, pl
     if manifest.engine.device != (asked := "the reference backend" if backend == "reference" else device):
         raise UserError(f"{folder} is an engine for {manifest.engine.device}, not {asked}; use its checkpoint")
     if manifest.engine.plan != plan:
-        sizes = ", ".join(f"{name} {size}" for name, size in vars(manifest.engine.plan).items() if size > 1)
         raise UserError(
-            f"{folder} is an engine for {sizes or 'one rank'}; state that plan or none, or use its checkpoint"
+            f"{folder} is an engine for {manifest.engine.plan}; state that plan or none, or use its checkpoint"
         )
 
 
@@ -128,18 +131,16 @@ def _as_built(folder: Path, manifest: Manifest, stated: Mapping[str, Any]) -> di
     }
 
 
-def _from_recipe(options: Options, device: str, to_run: bool) -> dict[str, Any]:
+def _from_recipe(options: Options, device: str) -> dict[str, Any]:
     from treadle.config.recipe.load import load_recipe  # Most runs have no recipe, and need not wait for YAML.
 
     recipe = load_recipe(options.recipe, [options.set] if isinstance(options.set, str) else options.set)
-    if to_run:
-        recipe.require_runnable()
     keys = ("max_new_tokens", "temperature", "top_p", "top_k", "seed")
     given = {name: value for name in keys if (value := getattr(recipe, name)) is not None}
     sampling = Sampling(**given)
     stated = {name: getattr(recipe, name) for name in ("plan", "exe_mode", "dtype", "next_n", "draft_model_path")} | {
         "model": recipe.model_path,
-        "max_batch_size": recipe.batch_size and -(-recipe.batch_size // recipe.plan.attn_dp_size),
+        "max_batch_size": recipe.requests_a_rank,
         "max_step_tokens": recipe.max_prefill_tokens,
         "prompt_cap": recipe.input_max_len,
         "memory_fraction": recipe.mem_fraction_static,

@@ -1,5 +1,7 @@
 """A step's inputs, at addresses that recorded calls can keep."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 
@@ -25,8 +27,18 @@ class CpuBatch(Batch):
         """In an encoder, each token's type, and the position at which its chunk ends."""
         # Filled through NumPy, whose assignments cost a tenth of torch's.
         self._arrays = [tensor.numpy() for tensor in tensors]
+        self._limits = limits
+        self._views: dict[Callable[[Step], Step], CpuBatch] = {}
+
+    def view(self, derive: Callable[[Step], Step]) -> "CpuBatch":
+        if derive not in self._views:
+            self._views[derive] = CpuBatch(self._limits)
+            self._views[derive].fill(derive(self.step))  # An eager step is already under way.
+        return self._views[derive]
 
     def fill(self, step: Step) -> None:
+        for derive, view in self._views.items():
+            view.fill(derive(step))
         self.step, counts = step, [len(step.token_ids), len(step.output_rows), len(step.chunks)]
         lists = [counts, step.token_ids, step.positions, step.output_rows, step.bounds]
         for group in range(len(self.tables)):

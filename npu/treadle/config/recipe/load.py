@@ -32,7 +32,7 @@ def load_recipe(path: str | os.PathLike[str] | None, overrides: Sequence[str] = 
     changed = {entry.name: entry.value for entry in map(_override, overrides)}
     stated: dict[str, Any] = {name: entry.value for name, entry in in_file.items()}
     for derived, source in rules.DERIVED_FROM.items():
-        if changed.keys() & {"world_size", "enable_afd", source}:
+        if changed.keys() & {"world_size", "enable_afd", "pp_size", source}:
             stated.pop(derived, None)  # It only restated what the file's own sizes came to.
     stated = {name: value for name, value in (stated | changed).items() if value is not None}
     if stated.get("max_prefill_tokens") == 0:

@@ -7,7 +7,6 @@ from typing import Literal
 from treadle.config.options import Dtype, ExeMode
 from treadle.config.plan import Plan
 from treadle.config.recipe.keys import BY_NAME
-from treadle_common.errors import UserError
 
 _ASCEND_SWITCHES = (
     "enable_multi_streams",
@@ -27,12 +26,6 @@ class Recipe:
     """A field is None unless the file or `--set` states it, so that flags and Treadle's defaults can be merged in."""
 
     plan: Plan = field(default_factory=Plan)
-    cp_size: int = 1
-    kvp_size: int = 1
-    o_proj_tp_size: int = 1
-    pp_size: int = 1
-    enable_afd: bool = False
-
     model_name: str | None = None
     """Only a label: the architecture comes from config.json."""
     model_path: str | None = None
@@ -60,30 +53,9 @@ class Recipe:
     """Every other stated key, typed, under its name in keys.py."""
 
     @property
-    def module_ranks(self) -> int:
-        """How many ranks hold each module. With `enable_afd`, half hold attention and half the experts."""
-        return self.plan.world_size // 2 if self.enable_afd else self.plan.world_size
-
-    @property
-    def request_groups(self) -> int:
-        """Between how many groups of ranks the batch is shared out."""
-        return self.module_ranks // (self.plan.attn_tp_size * self.cp_size * self.kvp_size)
-
-    @property
     def requests_a_rank(self) -> int | None:
         """The most that a rank decodes at once. Context parallelism, which is for prefill, does not change it."""
-        return self.batch_size and -(-self.batch_size // (self.request_groups * self.cp_size))
-
-    def planned_only(self) -> list[str]:
-        """The stated kinds of parallelism that can be planned and not run."""
-        names = [name for name in ("cp_size", "kvp_size", "o_proj_tp_size", "pp_size") if getattr(self, name) > 1]
-        return names + ["enable_afd"] * self.enable_afd
-
-    def require_runnable(self) -> None:
-        if names := self.planned_only():
-            stated = ", ".join(f"{name} {str(getattr(self, name)).lower()}" for name in names)
-            cures = (f"--set {BY_NAME[name].paths[0]}={'false' if name == 'enable_afd' else 1}" for name in names)
-            raise UserError(f"this version can plan, but not run, {stated}; add {' '.join(cures)}")
+        return self.batch_size and -(-self.batch_size // self.plan.replicas)
 
     def not_acted_on(self, device: str) -> list[str]:
         """The stated switches that ask for something which does not happen on `device`: cpu, cuda or npu."""

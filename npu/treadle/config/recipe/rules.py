@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 
+from treadle.config.plan import Plan
 from treadle.config.recipe.recipe import Recipe
 from treadle_common.errors import UserError
 
@@ -17,20 +18,11 @@ DERIVED_FROM = {
 """Each of these is the number of ranks over a TP size."""
 
 
-def tp_sizes(recipe: Recipe) -> dict[str, int]:
-    """The size of each kind of group, by its key."""
-    sizes = {name: size for name, size in vars(recipe.plan).items() if name.endswith("_tp_size")}
-    return sizes | {"o_proj_tp_size": recipe.o_proj_tp_size, "cp_size": recipe.cp_size, "kvp_size": recipe.kvp_size}
-
-
 def check(recipe: Recipe, stated_derived: Mapping[str, int], is_flat: bool) -> None:
-    world, sizes = recipe.plan.world_size, tp_sizes(recipe)
-    if recipe.enable_afd and world % 2:
-        raise UserError(f"enable_afd halves the ranks, so world_size must be even, such as {world + 1}, not {world}")
-    half = f"{recipe.module_ranks}, the half of world_size {world} that enable_afd leaves"
-    require_divisors(recipe.module_ranks, sizes | {"pp_size": recipe.pp_size}, half if recipe.enable_afd else None)
+    plan = recipe.plan
+    _check_blocks(plan)
     for name, stated in stated_derived.items():
-        _check_derived(recipe.module_ranks, name, stated, sizes[DERIVED_FROM[name]])
+        _check_derived(plan.module_ranks, name, stated, plan.sizes[DERIVED_FROM[name]])
     _check_attention(recipe, is_flat)
     _check_batch(recipe)
     _check_switches(recipe)
@@ -46,7 +38,7 @@ def require_divisors(ranks: int, sizes: Mapping[str, int], described: str | None
 def require_even_batch(batch_size: int, ranks: int, sizes: Mapping[str, int]) -> None:
     """Each group of ranks that run the same requests must get as many as the others."""
     sharing = {"attn_tp_size": sizes.get("attn_tp_size", 1)}
-    sharing |= {name: sizes[name] for name in ("cp_size", "kvp_size", _AFD) if sizes.get(name, 1) > 1}
+    sharing |= {name: sizes[name] for name in ("cp_size", "kvp_size", "pp_size", _AFD) if sizes.get(name, 1) > 1}
     groups = max(ranks // math.prod(sharing.values()), 1)
     if batch_size % groups:
         below = batch_size // groups * groups
@@ -56,6 +48,21 @@ def require_even_batch(batch_size: int, ranks: int, sizes: Mapping[str, int]) ->
             f"batch_size {batch_size} must be a multiple of {name}{groups} ({origin}); "
             f"use {_join(filter(None, (below, below + groups)), 'or')}"
         )
+
+
+def _check_blocks(plan: Plan) -> None:
+    world, described = plan.world_size, None
+    if plan.enable_afd:
+        if world % 2:
+            raise UserError(
+                f"enable_afd halves the ranks, so world_size must be even, such as {world + 1}, not {world}"
+            )
+        _require("enable_afd true", pp_size=(plan.pp_size, 1))
+        described = f"{plan.module_ranks}, the half of world_size {world} that enable_afd leaves"
+    elif plan.pp_size > 1:
+        require_divisors(world, {"pp_size": plan.pp_size})
+        described = f"{plan.module_ranks}, the ranks of a stage (world_size {world} / pp_size {plan.pp_size})"
+    require_divisors(plan.module_ranks, plan.sizes, described)
 
 
 def _check_derived(ranks: int, name: str, stated: int, tp_size: int) -> None:
@@ -69,12 +76,12 @@ def _check_derived(ranks: int, name: str, stated: int, tp_size: int) -> None:
 
 
 def _check_attention(recipe: Recipe, is_flat: bool) -> None:
-    attn_tp, cp, kvp, o_proj = recipe.plan.attn_tp_size, recipe.cp_size, recipe.kvp_size, recipe.o_proj_tp_size
+    plan = recipe.plan
+    attn_tp, cp, kvp, o_proj = plan.attn_tp_size, plan.cp_size, plan.kvp_size, plan.o_proj_tp_size
     if cp > 1:
-        if not is_flat and cp != recipe.module_ranks:
+        if not is_flat and cp != plan.module_ranks:
             raise UserError(
-                f"cp_size {cp} must be 1 or {recipe.module_ranks}, all of world_size {recipe.plan.world_size}'s "
-                "attention ranks"
+                f"cp_size {cp} must be 1 or {plan.module_ranks}, all the ranks that hold a layer's attention"
             )
         _require(f"cp_size {cp}", attn_tp_size=(attn_tp, 1))
     if kvp > 1:
@@ -90,16 +97,17 @@ def _check_attention(recipe: Recipe, is_flat: bool) -> None:
 
 
 def _check_batch(recipe: Recipe) -> None:
-    group = recipe.switches.get("offline_prefill_dp_group_size", 1)
+    plan, group = recipe.plan, recipe.switches.get("offline_prefill_dp_group_size", 1)
     assert isinstance(group, int)
-    require_divisors(recipe.plan.world_size, {"offline_prefill_dp_group_size": group})
+    require_divisors(plan.world_size, {"offline_prefill_dp_group_size": group})
     if recipe.batch_size is None:
         return
-    require_even_batch(recipe.batch_size, recipe.plan.world_size, tp_sizes(recipe) | {_AFD: 1 + recipe.enable_afd})
-    if (each := recipe.batch_size // recipe.request_groups) % group:
+    require_even_batch(recipe.batch_size, plan.world_size, vars(plan) | {_AFD: 1 + plan.enable_afd})
+    request_groups = plan.replicas // plan.cp_size
+    if (each := recipe.batch_size // request_groups) % group:
         raise UserError(
             f"offline_prefill_dp_group_size {group} must divide the {each} requests that batch_size "
-            f"{recipe.batch_size} gives a rank; use 1, or a batch_size such as {group * recipe.request_groups}"
+            f"{recipe.batch_size} gives a rank; use 1, or a batch_size such as {group * request_groups}"
         )
     if recipe.micro_batch_mode and recipe.batch_size < 2:
         raise UserError(

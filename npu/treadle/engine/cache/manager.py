@@ -17,10 +17,14 @@ class CacheManager:
     def __init__(self, limits: Limits, message_ends: Set[int]) -> None:
         """`message_ends` are the tokens that end a message of a conversation."""
         self.groups: list[Group] = [
-            PagedGroup(blocks, state.window) if isinstance(state, Paged) else RecurrentGroup(blocks)
+            PagedGroup(blocks, state) if isinstance(state, Paged) else RecurrentGroup(blocks)
             for state, blocks in limits.blocks.items()
         ]
-        self._message_ends, self._keeps_all = message_ends, list(limits.blocks) == [Paged()]
+        paged = [state for state in limits.blocks if isinstance(state, Paged)]
+        self._message_ends = message_ends
+        self._keeps_all = len(limits.blocks) == sum(not state.window for state in paged)
+        self._unit = PAGE_SIZE * max((state.ranks for state in paged), default=1)
+        """Every group's blocks end at its multiples."""
         self._marks: dict[Request, Marks] = {}
         self._seen: collections.OrderedDict[bytes, None] = collections.OrderedDict()
         """The keys of recent prompts' pages, oldest first."""
@@ -80,6 +84,6 @@ class CacheManager:
         points = [
             each - back for each in (*ends[:1], *ends[-2:], length, parting) for back in (0, _SPACING - PAGE_SIZE)
         ]
-        likely = {each - each % PAGE_SIZE for each in points if each >= PAGE_SIZE}
+        likely = {each - each % self._unit for each in points if each >= self._unit}
         last_message = ends[-2] if len(ends) > 1 else 0
         return Marks(likely, range(last_message - last_message % _SPACING + _SPACING, length + 1, _SPACING))

@@ -36,6 +36,9 @@ class Attention(Mixer):
     def state(self) -> Sequence[CacheSpec]:
         return [self.heads]
 
+    def lends(self) -> Heads:
+        return self.heads
+
     def shard(self, shard: Shard) -> Self:
         if self.joint_norms:
             raise UserError("this model norms the queries of all its heads together, so attn_tp_size must be 1")
@@ -109,6 +112,9 @@ class SharedAttention(Mixer):
 
     def state(self) -> Sequence[CacheSpec]:
         return []
+
+    def borrows(self) -> Heads:
+        return self.heads
 
     def shard(self, shard: Shard) -> Self:
         own, _, heads = _own_heads(self.heads, shard)

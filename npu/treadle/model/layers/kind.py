@@ -2,7 +2,8 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,7 +11,9 @@ import torch
 
 from treadle.backends.operands import Angles, Batch, Cache, CacheSpec, Heads, Rows
 from treadle.config.plan import Plan
-from treadle.distributed.group import Group
+from treadle.distributed.disaggregation import Partners
+from treadle.distributed.output_parallel import OutputParallel
+from treadle.distributed.peers import Peers
 from treadle.distributed.plan import share
 from treadle.distributed.tensor_parallel import TensorParallel
 from treadle.model.loading import Loader
@@ -59,9 +62,10 @@ class Shard:
 
 
 class Builder:
-    def __init__(self, load: Loader, width: int, plan: Plan, groups: Mapping[int, Group], dtype: torch.dtype) -> None:
-        """`groups` has this rank's group of each size above 1. Rows between layers have `width` and `dtype`."""
-        self.load, self.backend, self.width, self.plan, self.groups = load, load.backend, width, plan, groups
+    def __init__(self, load: Loader, width: int, peers: Peers, dtype: torch.dtype) -> None:
+        """Rows between layers have `width` and `dtype`."""
+        self.load, self.backend, self.width = load, load.backend, width
+        self.plan, self.groups, self._peers = peers.plan, peers.groups, peers
         self.ropes: dict[Rope, int] = {}
         self.caches: dict[Heads, Cache[Heads]] = {}
         """The latest of each kind, which a later layer may read in place of its own."""
@@ -73,6 +77,19 @@ class Builder:
 
     def parallel(self, size: int) -> TensorParallel:
         return TensorParallel(self.groups.get(size), self.plan, self.backend, self.width, self._dtype)
+
+    def output_parallel(self) -> TensorParallel:
+        """The ranks that share a mixer's output projection."""
+        plan = self.plan
+        if plan.o_proj_tp_size in (1, plan.attn_tp_size):
+            return self.parallel(plan.attn_tp_size)
+        return OutputParallel(self.groups[plan.o_proj_tp_size], plan, self.backend, self.width, self._dtype)
+
+    @functools.cached_property
+    def partners(self) -> Partners:
+        peers = self._peers
+        assert peers.counterparts
+        return Partners(peers.counterparts, peers.micro_batches.pause, self.backend, self.width, self._dtype)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +106,13 @@ class Declared:
     def shard(self, shard: Shard) -> Self:
         """Unless a kind says otherwise, every rank holds all of it."""
         return self
+
+    def lends(self) -> Hashable:
+        """Names what it leaves for a later layer, if anything. A pipeline keeps the two on one rank."""
+        return None
+
+    def borrows(self) -> Hashable:
+        return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,6 +144,10 @@ class FeedForward(Declared, abc.ABC):
         """The matrices that are experts', each with the share of it that one token reads."""
         return ()
 
+    def parted(self) -> "tuple[FeedForward, FeedForward]":
+        """Under `enable_afd`, what stays with the attention, and what goes to the ranks that hold experts."""
+        return self, NoFeedForward()
+
 
 @dataclass(frozen=True, kw_only=True)
 class NoFeedForward(FeedForward):
@@ -127,6 +155,15 @@ class NoFeedForward(FeedForward):
 
     def build(self, builder: Builder) -> Update:
         return lambda forward, x, residual: x if residual is None else residual
+
+
+@dataclass(frozen=True, kw_only=True)
+class RemoteExperts(FeedForward):
+    """Stands for a mixture that other ranks hold."""
+
+    def build(self, builder: Builder) -> Update:
+        partners = builder.partners
+        return lambda forward, x, residual: partners.ask(x, residual)
 
 
 @dataclass(frozen=True, kw_only=True)

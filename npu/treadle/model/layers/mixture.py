@@ -9,7 +9,7 @@ from treadle.backends.operands import Choices, Routing, Rows
 from treadle.distributed.expert_parallel import ExpertParallel
 from treadle.distributed.plan import share
 from treadle.model.layers.dense import Dense
-from treadle.model.layers.kind import Builder, FeedForward, Forward, Shard, Update
+from treadle.model.layers.kind import Builder, FeedForward, Forward, RemoteExperts, Shard, Update
 from treadle.model.layers.norm import build_norm
 from treadle.model.parameters import MatrixSpec, NormSpec, VectorSpec
 from treadle_common.errors import UserError
@@ -39,13 +39,17 @@ class Mixture(FeedForward):
         read = [(self.experts, min(self.routing.chosen / len(self.experts.down.stack), 1)), (self.shared, 1)]
         return [(matrix, part) for dense, part in read if dense for matrix in (dense.up, dense.down)]
 
+    def parted(self) -> tuple[FeedForward, FeedForward]:
+        return RemoteExperts(), self
+
     def shard(self, shard: Shard) -> Self:
         plan, up, down = shard.plan, self.experts.up, self.experts.down
         if (total := len(down.stack)) % plan.moe_ep_size:
-            sizes = [size for size in range(1, plan.world_size + 1) if not plan.world_size % size]
-            fitting = ", ".join(str(size) for size in sizes if not total % (plan.world_size // size))
+            ranks = plan.module_ranks
+            sizes = [size for size in range(1, ranks + 1) if not ranks % size]
+            fitting = ", ".join(str(size) for size in sizes if not total % (ranks // size))
             raise UserError(
-                f"moe_ep_size {plan.moe_ep_size} (world_size {plan.world_size} over moe_tp_size {plan.moe_tp_size}) "
+                f"moe_ep_size {plan.moe_ep_size} ({ranks} ranks over moe_tp_size {plan.moe_tp_size}) "
                 f"does not divide the model's {total} experts; set moe_tp_size to {fitting}"
             )
         if self.token_experts and plan.moe_ep_size == 1 and plan.attn_tp_size % plan.moe_tp_size:
@@ -73,7 +77,7 @@ class Mixture(FeedForward):
 
         experts: Callable[[Rows, Choices[Rows], Rows | None], Rows] = own_experts
         if plan.moe_ep_size > 1:
-            world, replica = builder.groups[plan.world_size], builder.groups.get(plan.attn_tp_size)
+            world, replica = builder.groups[plan.module_ranks], builder.groups.get(plan.replica_size)
             spread = ExpertParallel(world, replica, plan, backend, self.experts.up.inputs)
             held, chosen = down.layout.count, self.routing.chosen
             most_here = chosen if self.zero_experts or self.token_experts else min(chosen, held)  # Those may repeat.

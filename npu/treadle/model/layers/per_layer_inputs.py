@@ -61,6 +61,9 @@ class LayerEnd(Stage):
     own_input: OwnInput | None
     scale: VectorSpec
 
+    def borrows(self) -> str | None:
+        return _CARRIED if self.own_input else None
+
     def build(self, builder: Builder) -> Transform:
         backend, scale = builder.backend, float(builder.load.vector(self.scale))
         backend.require("scale")

@@ -7,7 +7,6 @@ from typing import Self
 from treadle.backends.operands import Rows
 from treadle.model.layers.dense import Dense
 from treadle.model.layers.kind import Builder, FeedForward, Forward, Shard, Update
-from treadle.model.layers.mixture import Mixture
 from treadle.model.parameters import MatrixSpec, NormSpec
 
 _CARRIED = "shortcut"
@@ -16,10 +15,14 @@ _CARRIED = "shortcut"
 @dataclass(frozen=True, kw_only=True)
 class _Beside(FeedForward):
     dense: Dense
-    mixture: Mixture
+    mixture: FeedForward
 
     def expert_weights(self) -> Sequence[tuple[MatrixSpec, float]]:
         return self.mixture.expert_weights()
+
+    def parted(self) -> tuple[FeedForward, FeedForward]:
+        here, there = self.mixture.parted()
+        return replace(self, mixture=here), there
 
     def shard(self, shard: Shard) -> Self:
         return replace(self, dense=self.dense.shard(shard), mixture=self.mixture.shard(shard))
@@ -47,6 +50,9 @@ class NormedSum(_Beside):
 class ShortcutStart(_Beside):
     """LongCat's. The experts' result skips ahead, to the `ShortcutEnd` of the next layer."""
 
+    def lends(self) -> str:
+        return _CARRIED
+
     def build(self, builder: Builder) -> Update:
         dense, mixture = self.dense.build(builder), self.mixture.build(builder)
 
@@ -60,6 +66,9 @@ class ShortcutStart(_Beside):
 @dataclass(frozen=True, kw_only=True)
 class ShortcutEnd(FeedForward):
     dense: Dense
+
+    def borrows(self) -> str:
+        return _CARRIED
 
     def shard(self, shard: Shard) -> Self:
         return replace(self, dense=self.dense.shard(shard))

@@ -49,6 +49,12 @@ class SparseAttention(LatentAttention):
     def state(self) -> list[TokenSpec]:
         return [TokenSpec(self.latent.outputs), *([self.indexer.state()] if self.indexer else [])]
 
+    def lends(self) -> str | None:
+        return "selection" if self.indexer else None
+
+    def borrows(self) -> str | None:
+        return None if self.indexer else "selection"
+
     def build(self, builder: Builder) -> Transform:
         assert self.query_compression
         backend, load, heads, rope = builder.backend, builder.load, self.heads, builder.rope(self.rope)
