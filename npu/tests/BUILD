@@ -32,6 +32,13 @@ py_library(
 )
 
 py_library(
+    name = "late",
+    testonly = True,
+    srcs = ["late.py"],
+    deps = ["//npu/treadle/backends"],
+)
+
+py_library(
     name = "real_model",
     testonly = True,
     srcs = ["real_model.py"],

@@ -7,5 +7,8 @@ pytest_test(
         "test_sampler.py",
         "test_scheduler.py",
     ],
-    deps = ["//npu/treadle/engine"],
+    deps = [
+        "//npu/tests:late",
+        "//npu/treadle/engine",
+    ],
 )

@@ -7,7 +7,8 @@ import sys
 import numpy as np
 import pytest
 
-from treadle.backends.step import NO_SLOT, PAGE_SIZE, Limits, Paged, Recurrent, Result, Step
+from npu.tests.late import LateDevice
+from treadle.backends.step import NO_SLOT, PAGE_SIZE, Draw, Limits, Paged, Recurrent, Result, Step
 from treadle.engine.drafting.drafter import Drafter
 from treadle.engine.engine import Engine
 from treadle.engine.request import Request
@@ -62,12 +63,17 @@ class Model:
 
 
 class Continuation(Request):
-    def __init__(self, prompt, new_tokens):
+    def __init__(self, prompt, new_tokens, unused=0, wants_logits=False):
+        """It stops with no warning, `unused` tokens short of its limit."""
         super().__init__(prompt, wanted=len(prompt) - 1)
         self.prompt, self.new_tokens, self.answer = list(prompt), new_tokens, []
+        self.most_tokens, self.wants_logits = len(prompt) + new_tokens + unused, wants_logits
 
-    def receive(self, logits):
-        self.answer += logits.tolist()
+    def draw(self, position):
+        return None if self.wants_logits else Draw(0, 0, 1, 0)
+
+    def receive(self, output):
+        self.answer.append(output if isinstance(output, int) else output.item())
         if len(self.answer) < self.new_tokens:
             self.token_ids.append(self.answer[-1])
 
@@ -101,15 +107,18 @@ class Guesser(Drafter):
                 request.drafts.append(right + (right % 4 == 0))
 
 
-def start(*requests, replicas=1, next_n=0, pages=64, blocks=None, **limits):
+def start(*requests, replicas=1, next_n=0, pages=64, blocks=None, late=False, **limits):
     limits = Limits(**{"tokens": 64, "sequences": 8, "context": 128, "blocks": blocks or {Paged(): pages}} | limits)
     model, *_ = models = [Model(limits) for _ in range(replicas)]
 
     def run(step):
         parts = (Step([chunk for chunk in step.chunks if chunk.replica == index]) for index in range(replicas))
-        return Result(np.array([row for each, part in zip(models, parts, strict=True) for row in each(part)]))
+        rows = [row for each, part in zip(models, parts, strict=True) for row in each(part)]
+        kept = [row for row, draw in zip(rows, step.draws, strict=True) if not draw]
+        return Result(np.array(kept), {place: rows[place][0] for place, draw in enumerate(step.draws) if draw})
 
-    engine = Engine(run, limits, replicas, Guesser(next_n) if next_n else None, message_ends={2})
+    model.device = LateDevice(run) if late else run
+    engine = Engine(model.device, limits, replicas, Guesser(next_n) if next_n else None, message_ends={2})
     engine.add(requests)
     return engine, model
 
@@ -123,23 +132,26 @@ def finish(engine):
 
 @pytest.mark.parametrize("seed", range(30))
 @pytest.mark.parametrize("states", [[Paged()], [Paged(20)], [Paged(), Paged(2), Recurrent()], [Recurrent()]], ids=str)
-def test_any_mix_of_arrivals_and_cancellations(seed, states):
+@pytest.mark.parametrize("late", [False, True], ids=["at once", "late"])
+def test_any_mix_of_arrivals_and_cancellations(seed, states, late):
     rng = random.Random(seed)
     choices = {
         "tokens": [1, 7, 16, 50],
         "sequences": [1, 3, 9],
         "replicas": [1, 3],
-        "next_n": [0, 5],
+        "next_n": [0, 0, 5] if late else [0, 5],
     }
     chosen = {name: rng.choice(values) for name, values in choices.items()}
     blocks = {state: state.blocks_for(128, chosen["tokens"]) + rng.choice([0, 3, 22]) for state in states}
-    engine, _ = start(blocks=blocks, **chosen)
+    engine, _ = start(blocks=blocks, late=late, **chosen)
     stems = [rng.choices(range(3), k=80) for _ in range(2)]
     requests, cancelled, call = [], set(), []
     for left in reversed(range(30)):
         prompt = rng.choice(stems)[: rng.randint(1, 80)] + rng.choices(range(3), k=rng.choice([0, 0, 8]))
-        is_scoring = rng.random() < 0.2
-        requests.append(Scoring(prompt, rng.random() < 0.3) if is_scoring else Continuation(prompt, rng.randint(1, 40)))
+        if rng.random() < 0.2:
+            requests.append(Scoring(prompt, rng.random() < 0.3))
+        else:
+            requests.append(Continuation(prompt, rng.randint(1, 40), rng.randint(0, 1), rng.random() < 0.1))
         call.append(requests[-1])
         if left and rng.random() < 0.5:
             continue
@@ -178,10 +190,11 @@ def ctrl_c():
 
 
 @pytest.mark.parametrize("interrupt", [False, True], ids=["cancel", "ctrl-c"])
-def test_a_step_may_be_struck_at_any_line(interrupt):
-    for line in range(700):
+@pytest.mark.parametrize(("late", "lines"), [(False, 700), (True, 900)], ids=["at once", "late"])
+def test_a_step_may_be_struck_at_any_line(interrupt, late, lines):
+    for line in range(lines):
         victim, *others = requests = [Continuation([seed] * 16, 4) for seed in range(3)]
-        engine, _ = start(*requests)
+        engine, _ = start(*requests, late=late)
         step_with(engine, line, ctrl_c if interrupt else lambda e=engine, v=victim: e.cancel([v]))
         finish(engine)
         assert sum(request.error is not None for request in requests) <= interrupt
@@ -307,3 +320,43 @@ def test_memory_is_touched_only_as_the_cache_fills():
     engine, model = start(*(Continuation([seed], 10) for seed in range(20)), sequences=2)
     finish(engine)
     assert {page for step in model.steps for page in step.table(0)[1]} == {0, 1}
+
+
+def test_the_next_step_is_launched_before_a_late_one_is_read_and_none_after_the_last():
+    engine, model = start(request := Continuation(range(40), 4), tokens=32, late=True)
+    finish(engine)
+    assert request.is_right()
+    assert [step.token_ids for step in model.device.launched[2:]] == [[~0]] * 3
+    assert model.device.depths == [2, 2, 2, 2, 1]
+
+
+def test_a_seat_that_the_running_step_frees_is_filled_in_the_next():
+    engine, model = start(*(Continuation([seed], 2) for seed in range(3)), sequences=1, late=True)
+    finish(engine)
+    assert [step.token_ids for step in model.device.launched] == [[0], [~0], [1], [~0], [2], [~0]]
+
+
+def test_a_step_whose_requests_have_all_stopped_is_never_awaited():
+    engine, model = start(Continuation([1], 2, unused=9), late=True)
+    finish(engine)
+    assert (len(model.device.launched), engine.steps, engine.has_work) == (3, 2, False)
+
+
+def test_a_request_that_wants_logits_holds_back_the_next_step_only_while_it_runs():
+    engine, model = start(Continuation([1], 5), Continuation([2], 2, wants_logits=True), late=True)
+    finish(engine)
+    assert model.device.depths == [1, 1, 2, 2, 1]
+
+
+@pytest.mark.parametrize("length", range(28, 36))
+@pytest.mark.parametrize("state", [Paged(), Paged(20), Recurrent()], ids=str)
+def test_the_token_after_a_stop_spoils_nothing_that_the_next_turn_reuses(state, length):
+    cached = []
+    for late in (False, True):
+        engine, _ = start(first := Continuation([1] * 9, length - 9, unused=9), blocks={state: 20}, late=late)
+        finish(engine)
+        engine.add([second := Continuation([*first.token_ids, 5, 6], 20)])
+        finish(engine)
+        assert second.is_right()
+        cached.append(second.cached_tokens)
+    assert cached == [(length - 1) // PAGE_SIZE * PAGE_SIZE] * 2

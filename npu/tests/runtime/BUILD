@@ -71,6 +71,15 @@ pytest_test(
 )
 
 pytest_test(
+    name = "overlap_test",
+    srcs = ["test_overlap.py"],
+    deps = [
+        "//npu/tests:late",
+        "//npu/tests:tiny",
+    ],
+)
+
+pytest_test(
     name = "export_test",
     timeout = "long",
     srcs = ["test_export.py"],

@@ -1,5 +1,6 @@
 """What the engine hands to a backend, and gets back: one packed batch, with no padding. It needs no torch."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -65,6 +66,7 @@ class Chunk(NamedTuple):
     """Consecutive tokens of one sequence, from position `start` on."""
 
     token_ids: Sequence[int]
+    """After a step with a `Late` result, `~n` stands for the `n`th token that it draws."""
     start: int
     tables: Sequence[Sequence[int]]
     """One for each group of `Limits.blocks`."""
@@ -123,6 +125,27 @@ class Result:
     def rows(self) -> list[Logits | int]:
         logits, count = iter(self.logits), len(self.logits) + len(self.tokens)
         return [self.tokens[place] if place in self.tokens else next(logits) for place in range(count)]
+
+
+class Late(Result):
+    """Of a step that the device is still running. Reading it waits, and it need never be read.
+
+    The device runs steps in order, and draws for every row that has a `Draw`. Those tokens outlast later steps.
+    """
+
+    def __init__(self, wait: Callable[[], Result]) -> None:
+        self._wait = functools.cache(wait)
+
+    @property
+    def logits(self) -> Logits:
+        return self._wait().logits
+
+    @property
+    def tokens(self) -> Mapping[int, int]:
+        return self._wait().tokens
+
+    def rows(self) -> list[Logits | int]:
+        return self._wait().rows()
 
 
 RunStep = Callable[[Step], Result]

@@ -2,10 +2,11 @@
 
 import collections
 import itertools
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from treadle.backends.step import Chunk, Limits, Logits, RunStep, Step
+from treadle.backends.step import Chunk, Late, Limits, Logits, Result, RunStep, Step
 from treadle.engine.cache.manager import CacheManager
 from treadle.engine.drafting.drafter import Drafter, Progress
 from treadle.engine.request import Request
@@ -23,6 +24,14 @@ class Load:
     blocks: int
     preemptions: int
     reused_tokens: int
+
+
+class _Batch(NamedTuple):
+    """A step that the backend has been given, with the request of each chunk."""
+
+    requests: list[Request]
+    step: Step
+    result: Result
 
 
 class Engine:
@@ -46,6 +55,7 @@ class Engine:
         self._calls = itertools.count()
         self._live: dict[Request, None] = {}  # Oldest first.
         self._arrived, self._cancelled = collections.deque[Request](), collections.deque[Request]()
+        self._ahead: _Batch | None = None  # Launched by one `step` for the next to finish.
         # Left set by a step that Ctrl-C cut short.
         self._stepping = False
         self._receiving: Request | None = None
@@ -80,7 +90,7 @@ class Engine:
         )
 
     def step(self) -> int:
-        """Runs one batch, and returns how many tokens it held."""
+        """Finishes one batch, and returns how many tokens it held. If the backend answers late, the next is begun."""
         if self._stepping:
             self._recover()
         self._stepping = True
@@ -91,30 +101,78 @@ class Engine:
             if not (self._arrived[0].is_cancelled or self._arrived[0] in self._live):
                 self._enqueue(self._arrived[0])
             self._arrived.popleft()
-        scheduled = [each for scheduler in self._schedulers for each in scheduler.schedule()]
-        tokens = self._run(scheduled) if scheduled else 0
+        batch, self._ahead = self._ahead, None
+        if not batch or self._live.keys().isdisjoint(batch.requests):
+            batch = self._launch(self._schedule())
+        if batch:
+            # A drafter needs a step's tokens before the next step can be planned.
+            (self._overlap if isinstance(batch.result, Late) and not self._drafter else self._finish)(batch)
         self._stepping = False
-        return tokens
+        return len(batch.step.token_ids) if batch else 0
 
-    def _run(self, scheduled: list[tuple[Request, int]]) -> int:
+    def _schedule(self) -> list[tuple[Request, int]]:
+        return [each for scheduler in self._schedulers for each in scheduler.schedule()]
+
+    def _launch(self, scheduled: list[tuple[Request, int]]) -> _Batch | None:
+        if not scheduled:
+            return None
         step = Step([self._chunk(request, request.computed + count) for request, count in scheduled])
-        outputs, batch = iter(self._run_step(step).rows()), []
-        self.steps += 1
-        for (request, count), chunk in zip(scheduled, step.chunks, strict=True):
+        return _Batch([request for request, _ in scheduled], step, self._run_step(step))
+
+    def _finish(self, batch: _Batch) -> None:
+        progress = []
+        for request, chunk, outputs in self._answers(batch):
             scheduler = self._schedulers[request.replica]
-            scheduler.cache.advance(request, count - self._hand_out(request, [next(outputs) for _ in chunk.draws]))
+            scheduler.cache.advance(request, len(chunk.token_ids) - self._hand_out(request, outputs))
             if self._drafter:
                 room = scheduler.room_for_drafts(request, self._drafter.next_n)
-                batch.append(Progress(request, chunk.start, room, scheduler.cache))
+                progress.append(Progress(request, chunk.start, room, scheduler.cache))
         if self._drafter:
-            self._drafter.draft(batch)
-        for request, _ in scheduled:
-            if request.done:
-                self._drop(request)
-        return len(step.token_ids)
+            self._drafter.draft(progress)
+        self._drop_done(batch)
+
+    def _overlap(self, batch: _Batch) -> None:
+        """Plans the next step while the device runs this one. If the device draws all the tokens, launches it too.
+
+        A request that then stops has a token too many under way. That one is never counted as cached, and whoever gets
+        its blocks writes them in a later step.
+        """
+        self._presume(batch)
+        scheduled, needs_host = self._schedule(), None in batch.step.draws
+        if not needs_host:
+            self._ahead = self._launch(scheduled)
+        _remove_stand_ins(batch.requests)
+        for request, _, outputs in self._answers(batch):
+            self._hand_out(request, outputs)
+        self._drop_done(batch)
+        if needs_host:
+            self._ahead = self._launch([(request, count) for request, count in scheduled if not request.done])
+
+    def _presume(self, batch: _Batch) -> None:
+        """Leaves the requests as the step will, unless they stop early, with stand-ins for their new tokens."""
+        drawn = 0
+        for request, chunk in zip(batch.requests, batch.step.chunks, strict=True):
+            if request in self._live:
+                scheduler = self._schedulers[request.replica]
+                scheduler.cache.advance(request, len(chunk.token_ids))
+                if not request.remaining and len(request.token_ids) + 1 < request.most_tokens:
+                    request.token_ids.append(~drawn)
+                elif not request.remaining:
+                    scheduler.remove(request)
+            drawn += len(chunk.draws)
+
+    def _answers(self, batch: _Batch) -> Iterator[tuple[Request, Chunk, list[Logits | int]]]:
+        """Waits for the outputs, and gives those of the requests that have not left since the launch."""
+        rows = iter(batch.result.rows())
+        self.steps += 1
+        for request, chunk in zip(batch.requests, batch.step.chunks, strict=True):
+            outputs = [next(rows) for _ in chunk.draws]
+            if request in self._live:
+                yield request, chunk, outputs
 
     def _chunk(self, request: Request, end: int) -> Chunk:
-        start, draws = request.computed, [*map(request.draw, range(request.wanted + 1, end + 1))]
+        start, wanted = request.computed, request.wanted + request.has_stand_in
+        draws = [*map(request.draw, range(wanted + 1, end + 1))]
         tables = self._schedulers[request.replica].cache.tables(request, start, end)
         return Chunk(
             request.token_ids[start:end] + request.drafts, start, tables, draws, request.replica, request.adapter
@@ -152,13 +210,25 @@ class Engine:
         self._live.pop(request, None)
         self._schedulers[request.replica].remove(request)
 
+    def _drop_done(self, batch: _Batch) -> None:
+        for request in batch.requests:
+            if request.done:
+                self._drop(request)
+
     def _recover(self) -> None:
         """An interrupt can strike between any two lines, so the cache is started afresh and everyone is recomputed."""
         if self._receiving:
             self._receiving.fail(TreadleError("this request was cut short by an interrupt in another call"))
             self._receiving = None
-        self._schedulers = self._new_schedulers(len(self._schedulers))
+        _remove_stand_ins(self._live)
+        self._ahead, self._schedulers = None, self._new_schedulers(len(self._schedulers))
         self._live = {request: None for request in self._live if not request.done}
         for request in self._live:
             request.drafts = []
             self._enqueue(request)
+
+
+def _remove_stand_ins(requests: Iterable[Request]) -> None:
+    for request in requests:
+        if request.has_stand_in:
+            request.token_ids.pop()

@@ -14,6 +14,9 @@ class Request(abc.ABC):
 
     def __init__(self, token_ids: Iterable[int], wanted: int, adapter: int = 0) -> None:
         self.token_ids = list(token_ids)
+        """While the engine works a step ahead, the last is negative: it stands in for a token yet to be received."""
+        self.most_tokens = len(self.token_ids)
+        """The length that it may reach. The token that reaches it ends the request, and is never run."""
         self.adapter = adapter
         self.token_types: Sequence[int] = ()
         """For an encoder, which text of a pair each token belongs to. None is the first for all."""
@@ -41,6 +44,10 @@ class Request(abc.ABC):
     def remaining(self) -> int:
         """How many of its tokens are not in the cache."""
         return len(self.token_ids) - self.computed
+
+    @property
+    def has_stand_in(self) -> bool:
+        return self.token_ids[-1] < 0
 
     def key(self, position: int) -> bytes:
         """Names the tokens before `position`, which ends a page. Clients choose them, so the hash is strong."""

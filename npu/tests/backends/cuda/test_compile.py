@@ -15,7 +15,8 @@ from triton.backends.compiler import GPUTarget
 
 from treadle.backends import cuda
 from treadle.backends.cuda.backend import CudaBackend
-from treadle.backends.cuda.batch import Stage
+from treadle.backends.cuda.batch import Stage, feed
+from treadle.backends.cuda.sampling import Sampler
 from treadle.backends.interface import Setup
 from treadle.backends.operands import Decay, Heads, LatentHeads, Layout, Norm, Projection, Routing, SlotSpec
 from treadle.backends.step import Chunk, Limits, Paged, Recurrent, Step
@@ -67,6 +68,11 @@ class Layers:
         return self.backend.matrix(
             Layout(inputs=inputs, outputs=outputs, format=self.format, **settings), [projections]
         )
+
+    def sampling(self, vocabulary):
+        sampler = Sampler(self.tokens, META)
+        feed(self.batch, sampler.tokens)
+        sampler(self.rows(vocabulary), self.tokens)
 
     def angles(self, dim):
         return self.backend.rope_angles(self.batch, torch.empty(dim // 2, device=META), 1.0)
@@ -138,6 +144,7 @@ def test_every_kernel_compiles(compiled):
     decode.latent_attention()
     decode.feed_forward()
     decode.delta_net()
+    decode.sampling(128256)
     Layers(torch.bfloat16, True, tokens=1).mixture(256, DEEPSEEK, biased=True)
     check(compiled)
     assert {kernel.name for kernel in compiled.values()} == launched_kernels()
@@ -151,6 +158,7 @@ def test_every_option_and_format_compiles(compiled, dtype, tokens):
     plain.attention(Heads(32, 8, 64, 0.1, window=4096), normed=True)
     plain.attention(Heads(48, 8, 256, 0.1, soft_cap=30.0))
     plain.latent_attention()
+    plain.sampling({torch.bfloat16: 262144, torch.float16: 50257, torch.float32: 1}[dtype])
     plain.mixture(8, Routing(chosen=2, normalize=True), biased=False)
     for layers in (plain, quantized):
         layers.feed_forward("gelu", bias=True)

@@ -4,12 +4,16 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
+from treadle.backends.cuda.transfers import pinned
 from treadle.backends.reference import TensorBatch
 from treadle.backends.step import Limits, Step
 
 _FIELDS = 5
+_BLOCK = 256
 
 
 @dataclass
@@ -23,6 +27,14 @@ class CudaBatch(TensorBatch):
     run_bounds: Tensor
     """`[runs + 1]`. A run is consecutive tokens of one sequence, which attend together."""
     longest_run: int
+
+    def _holding(self, step: Step) -> "CudaBatch":
+        def ints(values: list[int]) -> Tensor:
+            return torch.tensor(values, dtype=torch.int32, device=self.positions.device)
+
+        tables = [(ints(starts), ints(entries)) for starts, entries in map(step.table, range(len(self.tables)))]
+        bounds, longest = ints(step.bounds), max(len(chunk.token_ids) for chunk in step.chunks)
+        return CudaBatch(step, self.token_ids, ints(step.positions), None, tables, bounds, bounds, longest)
 
 
 class Stage:
@@ -47,8 +59,8 @@ class Stage:
             starts, entries = padded.table(group)
             field[:rows], self._host[end : end + len(entries)] = np.add(starts, end - self._head), entries
             end += len(entries)
-        # The copy blocks, so the next step cannot overwrite what the device has yet to read.
-        self._buffer[:end].copy_(torch.from_numpy(self._host[:end]))
+        # In the stream's order, so it lands once the step before has read the buffer.
+        self._buffer[:end].copy_(pinned(torch.from_numpy(self._host[:end]), self._buffer.device), non_blocking=True)
 
     def padded(self, rows: int) -> CudaBatch:
         """What `load` gives, now or later, with each token a run. Nothing in it depends on the step."""
@@ -70,3 +82,17 @@ class Stage:
     ) -> CudaBatch:
         tables = [(starts[:rows], self._buffer[self._head :]) for starts in self._fields[_FIELDS:]]
         return CudaBatch(step, self._fields[0][:rows], self._fields[1][:rows], outputs, tables, bounds, runs, longest)
+
+
+def feed(batch: CudaBatch, drawn: Tensor) -> None:
+    """Replaces the batch's stand-ins with the tokens that the step before drew."""
+    count = len(batch.token_ids)
+    _feed[(triton.cdiv(count, _BLOCK),)](batch.token_ids, drawn, count, BLOCK=_BLOCK)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _feed(token_ids: tl.tensor, drawn: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
+    rows = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    ids = tl.load(token_ids + rows, rows < count, 0)
+    # NO_TOKEN has failed its request, but this step must still look up a token that exists.
+    tl.store(token_ids + rows, tl.maximum(tl.load(drawn + (-1 - ids), ids < 0, 0), 0), ids < 0)

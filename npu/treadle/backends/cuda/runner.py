@@ -6,14 +6,16 @@ import contextlib
 import functools
 import gc
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.backends.cuda.batch import CudaBatch, Stage
+from treadle.backends.cuda.batch import CudaBatch, Stage, feed
 from treadle.backends.cuda.sampling import Sampler
-from treadle.backends.step import Limits, Result, Step
+from treadle.backends.cuda.transfers import pinned
+from treadle.backends.step import Late, Limits, Result, Step
 
 Forward = Callable[[CudaBatch], Tensor]
 Replay = Callable[[], Tensor]
@@ -30,44 +32,75 @@ def buckets_for(limits: Limits) -> list[int]:
 
 
 class Runner:
-    """A `RunStep`. It waits for the device to take the step, and for the answer, and never in between."""
+    """A `RunStep` that never waits for the device. Only reading its result does."""
 
     def __init__(self, forward: Forward, limits: Limits, device: torch.device, buckets: list[int]) -> None:
         self._forward, self._device, self._buckets = forward, device, buckets
-        self._stage = Stage(limits, device)
+        # Steps share their buffers, so all go to one stream, whichever thread or stream they come from.
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._stage, self._sampler = Stage(limits, device), Sampler(limits.tokens, device)
         self._replays: dict[int, Replay] = {}
         with self._on_device():
-            record = _Graphs().record if buckets and device.type == "cuda" else lambda call: call
+            record = _Graphs().record if buckets and self._stream else lambda call: call
             # Largest first, so that the others fit in the memory that it leaves in their pool.
             for rows in reversed(buckets):
                 self._stage.load(Step(), rows)
-                self._replays[rows] = record(functools.partial(forward, self._stage.padded(rows)))
+                self._sampler.load([], rows)
+                batch = self._stage.padded(rows)
+                self._replays[rows] = record(functools.partial(_run, forward, self._sampler, batch, rows))
 
     @torch.inference_mode()
-    def __call__(self, step: Step) -> Result:
-        draws = {place: draw for place, draw in enumerate(step.draws) if draw}
+    def __call__(self, step: Step) -> Late:
         with self._on_device():
-            sampler, logits = Sampler([*draws.values()], self._device), self._logits(step)
-            drawn, kept = logits, logits[:0]
-            if len(draws) < len(logits):
-                drawn, kept = logits[[*draws]], logits[[row for row in range(len(logits)) if row not in draws]]
-            return Result(kept.float().cpu().numpy(), dict(zip(draws, sampler(drawn).tolist(), strict=True)))
+            logits, rows = self._launch(step)
+            # The next step overwrites the tokens and a graph's logits, so both are copied before it.
+            kept = None
+            if undrawn := [row for row, draw in zip(rows, step.draws, strict=True) if not draw]:
+                index = pinned(torch.tensor(undrawn, device="cpu"), self._device).to(self._device, non_blocking=True)
+                kept = logits.index_select(0, index).float()
+            places = [place for place, draw in enumerate(step.draws) if draw]
+            tokens = self._sampler.tokens[: len(places)].to("cpu", non_blocking=True, copy=True)
+            ended, width = self._stream.record_event() if self._stream else None, logits.shape[1]
 
-    def _logits(self, step: Step) -> Tensor:
-        tokens = len(step.token_ids)
-        bucket = bisect.bisect_left(self._buckets, tokens)
-        if bucket == len(self._buckets):
-            return self._forward(self._stage.packed(step))
-        rows = self._buckets[bucket]
-        self._stage.load(step, rows)
-        logits = self._replays[rows]()
-        if step.output_rows == list(range(tokens)):
-            return logits[:tokens]
-        return logits.index_select(0, self._stage.output_rows(step))
+        def wait() -> Result:
+            if ended:
+                ended.synchronize()
+            host = np.empty((0, width), np.float32) if kept is None else kept.cpu().numpy()
+            return Result(host, dict(zip(places, tokens.tolist(), strict=True)))
 
-    def _on_device(self) -> contextlib.AbstractContextManager[object]:
-        """Triton launches on the current device, and each thread has its own."""
-        return torch.cuda.device(self._device) if self._device.type == "cuda" else contextlib.nullcontext()
+        return Late(wait)
+
+    def _launch(self, step: Step) -> tuple[Tensor, Sequence[int]]:
+        """Logits, and the row of them that each output has."""
+        bucket = bisect.bisect_left(self._buckets, len(step.token_ids))
+        is_eager = bucket == len(self._buckets)
+        rows = range(len(step.draws)) if is_eager else step.output_rows
+        draws = [(row, draw) for row, draw in zip(rows, step.draws, strict=True) if draw]
+        if is_eager:
+            if draws:
+                self._sampler.load(draws, len(draws))
+            return _run(self._forward, self._sampler, self._stage.packed(step), len(draws)), rows
+        self._stage.load(step, size := self._buckets[bucket])
+        self._sampler.load(draws, size)
+        return self._replays[size](), rows
+
+    @contextlib.contextmanager
+    def _on_device(self) -> Iterator[None]:
+        """Triton launches on the current device and stream, and each thread has its own."""
+        if not self._stream:
+            yield
+            return
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            yield
+
+
+def _run(forward: Forward, sampler: Sampler, batch: CudaBatch, draws: int) -> Tensor:
+    """A whole step, and all that a graph holds."""
+    feed(batch, sampler.tokens)
+    logits = forward(batch)
+    if draws:
+        sampler(logits, draws)
+    return logits
 
 
 class _Graphs:
