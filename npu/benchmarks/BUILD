@@ -75,3 +75,12 @@ py_binary(
         "//npu:cli",
     ],
 )
+
+py_binary(
+    name = "ranks",
+    srcs = ["ranks.py"],
+    deps = [
+        "//launcher:treadle_launcher",
+        "//npu:cli",
+    ],
+)

@@ -54,3 +54,21 @@ pytest_test(
         "//npu/treadle/distributed",
     ],
 )
+
+pytest_test(
+    name = "machines_test",
+    timeout = "eternal",
+    srcs = [
+        "hosts.py",
+        "test_machines.py",
+    ],
+    data = ["//:docs/machines.md"],
+    slow = True,
+    tags = ["exclusive"],
+    deps = [
+        "//launcher:treadle_launcher",
+        "//npu:cli",
+        "//npu/tests:tiny",
+        "//npu/tests/server:served",
+    ],
+)
