@@ -1,6 +1,7 @@
 """The whole run on a GPU: the tests that need one, and rates beside transformers. See docs/cuda.md."""
 
 import contextlib
+import itertools
 import json
 import os
 import sys
@@ -14,9 +15,11 @@ from typing import Literal
 import psutil
 import torch
 
-from benchmarks.gpu import jobs, rates, testing
+from benchmarks.gpu import jobs, rates, testing, tuning
 from benchmarks.gpu.jobs import Job
 from benchmarks.gpu.report import LARGE, SMALL, Report
+from treadle.backends.cuda import tiles
+from treadle.weights.formats import SCHEMES
 from treadle_common import atomic, command, host
 from treadle_common.errors import UserError
 from treadle_common.flags import flag
@@ -32,7 +35,9 @@ class Options:
 
     out: Path = flag("The folder for the report.", default=Path("gpu_report"))
     seconds: int = flag("When to have ended, whatever is left.", default=480, minimum=_SECONDS_TO_END + 1)
-    only: tuple[Literal["tests", "speed", "peer"], ...] = flag("Do just these parts.", default=())
+    only: tuple[Literal["tests", "speed", "peer", "tiles"], ...] = flag(
+        "The parts. Default: all but tiles.", default=()
+    )
     model: tuple[Path, ...] = flag("A folder with a config.json. Default: four in benchmarks/shapes.", default=())
     batch_size: tuple[int, ...] = flag("Sequences that decode together. Default: 1 and 64.", default=())
     new_tokens: int = flag("The length of the decode.", default=128, minimum=1)
@@ -66,6 +71,9 @@ def main(argv: list[str]) -> int:
             if record["kind"] in ("state", "rate") or record.get("outcome") == "failed":
                 words = (record.get(key) for key in ("job", "state", "work", "name", "outcome"))
                 print(f"{record['at']:5.0f} s", *filter(None, words), file=sys.stderr)
+    if (table := report.tiles()).measured:
+        (out / "tiles.json").write_text(table.as_json(), encoding="utf-8")
+        print(f"To use the fastest tiles, set {tiles.VARIABLE}={out / 'tiles.json'}\n")
     print(f"{report.summary()}\nThe whole report is {out / 'report.md'}")
     return 0 if report.is_clean else 1
 
@@ -85,13 +93,18 @@ def _jobs(options: Options) -> Iterator[Job]:
         yield Job("card", rates.describe_card)
     if "speed" in parts:
         for folder in models:
-            yield Job(f"{folder.name} none", partial(rates.time_treadle, folder, "none", "Treadle", sizes))
+            yield Job(f"{folder.name} none", partial(rates.time_treadle, folder, "none", sizes))
+        yield Job(f"{models[-1].name} int4", partial(rates.time_treadle, models[-1], "int4", sizes))
         for name in () if options.model else _OTHER_FAMILIES:
-            work = partial(rates.time_treadle, _SHAPES / name, "none", "Treadle", sizes)
+            work = partial(rates.time_treadle, _SHAPES / name, "none", sizes)
             yield Job(f"{name} none", work, after=[f"{LARGE} none"], niceness=10)
     if "peer" in parts:
         for folder in models:
             yield Job(f"{folder.name} transformers", partial(rates.time_transformers, folder, sizes))
+    if "tiles" in parts:
+        yield Job("tiles of attention", partial(tuning.tune_attention, models))
+        for quant, rows in itertools.product(SCHEMES, tiles.ROW_CLASSES):
+            yield Job(f"tiles of {quant}, {rows} rows", partial(tuning.tune_products, models, quant, rows))
     if "tests" in parts:
         shares = min(max(cores * 3 // 4, 1), 12)
         for share in range(shares):

@@ -31,7 +31,7 @@ class Sizes:
     rounds: int
 
 
-def time_treadle(folder: Path, quant: str, engine: str, sizes: Sizes, link: Link) -> None:
+def time_treadle(folder: Path, quant: str, sizes: Sizes, link: Link) -> None:
     options = Options(
         model=folder,
         set=["model_config.with_ckpt=false"],
@@ -44,7 +44,7 @@ def time_treadle(folder: Path, quant: str, engine: str, sizes: Sizes, link: Link
         kv_cache_bytes=_CACHE_BYTES if sizes.device == "cuda" else None,
     )
     ours = Workloads(runtime := Runtime(resolve(options, uses=())))
-    fields = {"model": folder.name, "quant": quant, "engine": engine}
+    fields = {"model": folder.name, "quant": quant, "engine": "Treadle"}
     runs = {f"decode {size}": functools.partial(ours.decode, sizes.new_tokens, size) for size in sizes.batch_sizes}
     runs[f"prefill {sizes.prompt_tokens}"] = functools.partial(ours.prefill, sizes.prompt_tokens)
     for work, run in runs.items():

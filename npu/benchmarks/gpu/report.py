@@ -4,6 +4,7 @@ import collections
 from collections.abc import Iterable, Iterator, Sequence
 
 from benchmarks.gpu.jobs import Record
+from treadle.backends.cuda.tiles import Case, Tile, Tiles
 
 SMALL, LARGE = "Llama-3.2-1B", "Llama-3.1-8B"
 _LEAST_SHARE = 0.002  # Of a step's time, for a kernel to be listed.
@@ -21,13 +22,18 @@ class Report:
         """Whether every job ended by itself, and nothing failed."""
         return not self._failed_tests() and all(each["state"] == "done" for each in self._states())
 
+    def tiles(self) -> Tiles:
+        """The fastest of each case."""
+        slowest_first = sorted(self._records["tile"], key=lambda each: -each["microseconds"])
+        return Tiles({Case(*each["case"]): Tile(*each["tile"]) for each in slowest_first})
+
     def summary(self) -> str:
         outcomes = collections.Counter({each["name"]: each["outcome"] for each in self._records["test"]}.values())
         lines = [f"{each['name']}, {each['versions']}\n" for each in self._records["card"]]
         if collected := self._records["collected"]:
             counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items()) or "none has run"
             lines += [f"Of {collected[0]['count']} tests, {counts}.\n"]
-        lines += _table("Aim | Engine | Wanted | Measured | Met", self._aims())
+        lines += _table("Aim | Wanted | Measured | Met", self._aims())
         lines += _table("Model | Weights | Work | Engine | Tokens/s | Share of bandwidth", self._rate_rows())
         left = [each for each in self._states() if each["state"] != "done"]
         lines += _table("Job | State | Second", ([each["job"], each["state"], each["at"]] for each in left))
@@ -44,7 +50,7 @@ class Report:
         lines += [f"## Error in {each['job']}\n\n```\n{each['text']}```\n" for each in self._records["error"]]
         for each in self._records["profile"]:
             total = sum(kernel["microseconds"] for kernel in each["kernels"])
-            lines += [f"## Kernels: {each['model']}, {each['quant']}, {each['work']}, {each['engine']}\n"]
+            lines += [f"## Kernels: {each['model']}, {each['quant']}, {each['work']}\n"]
             lines += [f"A step has {total:,.0f} µs of kernels.\n"]
             lines += _table("Kernel | Grid | Launches | µs in all | µs each", _kernel_rows(each["kernels"], total))
         return "\n".join(lines)
@@ -91,7 +97,7 @@ class Report:
             else:
                 continue
             is_met = "yes" if measured >= wanted else "no"
-            yield [f"{model}, {work}, {aim}", engine, f"{wanted:.2f}", f"{measured:.2f}", is_met]
+            yield [f"{model}, {work}, {aim}", f"{wanted:.2f}", f"{measured:.2f}", is_met]
 
 
 def _kernel_rows(kernels: Sequence[Record], total: float) -> Iterator[list[str]]:

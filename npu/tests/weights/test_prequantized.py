@@ -8,34 +8,17 @@ import safetensors.torch
 import torch
 
 from npu.tests import tiny
-from npu.tests.weights.make_packed_layers import CASES, FILE, ROWS, WIDTH
+from npu.tests.weights.make_packed_layers import CASES
+from npu.tests.weights.packed_model import write
 from treadle import LLM, UserError
 
 IDS = tiny.tokens(30)
-LAYER = "model.layers.0.mlp.down_proj"
 
 
 def errors(folder, floats):
     """With the weights widened to float32, and as the model runs by default."""
     expected, widened = (LLM(each, quant="none", dtype="float32").logits(IDS) for each in (floats, folder))
     return [(each - expected).norm() / expected.norm() for each in (widened, LLM(folder).logits(IDS))]
-
-
-def write(folder, case, edit=lambda tensors: None, **changes):
-    own = {
-        name.partition(".")[2]: t
-        for name, t in safetensors.torch.load_file(FILE).items()
-        if name.startswith(f"{case}.")
-    }
-    unpacked, sizes = own.pop("unpacked"), {"hidden_size": ROWS, "intermediate_size": WIDTH}
-    edit(own)
-
-    def pack(tensors):
-        del tensors[f"{LAYER}.weight"]
-        tensors.update({f"{LAYER}.{name}": tensor for name, tensor in own.items()})
-
-    tiny.write_model(folder / "floats", edit=lambda tensors: tensors.update({f"{LAYER}.weight": unpacked}), **sizes)
-    return tiny.write_model(folder, edit=pack, quantization_config=CASES[case] | changes, **sizes)
 
 
 @pytest.mark.parametrize("case", CASES)

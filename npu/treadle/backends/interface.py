@@ -74,6 +74,8 @@ class Backend(abc.ABC, Generic[R, B]):
     """The device and kernels, for the user."""
     is_tuned = False
     """Whether its kernels have been timed, and shaped by that."""
+    embeds_from_head = False
+    """Whether `embed` takes any head's `Matrix`, so that a tied embedding is held once."""
 
     def __init__(self, setup: Setup) -> None:
         self.limits, self.dtype, self.cache_dtype = setup.limits, setup.dtype, setup.cache_dtype

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from treadle.backends.interface import AnyBackend, Setup
-from treadle.weights.formats import FORMATS, Format, Int4Weight, Int8Weight, Kept
+from treadle.weights.formats import FORMATS, Format, Int4Weight, Int8Weight, Kept, mxfp4
 from treadle.weights.formats.blocks import AFFINE_FORMATS, GGUF_FORMATS
+from treadle.weights.formats.fp8 import Fp8Weight
 
 
 class Entry(NamedTuple):
@@ -15,10 +16,6 @@ class Entry(NamedTuple):
     """Those of Treadle's own that it multiplies by, beside floats."""
     kept: tuple[Format, ...] = ()
     """Those of other programs that it has kernels for."""
-
-    @property
-    def has_blocks(self) -> bool:
-        return self.path.startswith("cpu")
 
     def keeps(self, weights: Iterable[Kept | None]) -> bool:
         """Whether it can run a file whose weights are held so."""
@@ -34,6 +31,6 @@ class Entry(NamedTuple):
 BACKENDS = {
     "reference": Entry("reference.ReferenceBackend", FORMATS),
     "cpu": Entry("cpu.backend.CpuBackend", (Int8Weight, Int4Weight), (*GGUF_FORMATS.values(), *AFFINE_FORMATS)),
-    "cuda": Entry("cuda.backend.CudaBackend", (Int8Weight,)),
+    "cuda": Entry("cuda.backend.CudaBackend", (Int8Weight, Int4Weight), (*AFFINE_FORMATS, Fp8Weight, mxfp4.FORMAT)),
     "ascend": Entry("ascend.backend.AscendBackend", (Int8Weight,)),
 }

@@ -48,6 +48,8 @@ class Loader:
         return Norm(self.backend.vector(weight.view(groups, -1) if groups else weight), spec.eps)
 
     def table(self, spec: MatrixSpec) -> Table:
+        if self.backend.embeds_from_head and isinstance(spec.first, Linear) and spec.first in self._shared:
+            return self._shared[spec.first]
         if table_format(spec, self.scheme):
             return self.matrix(spec)
         table, dtype = self._embedding(spec.first), self.backend.dtype

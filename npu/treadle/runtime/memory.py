@@ -11,7 +11,7 @@ from treadle.backends.registry import BACKENDS
 from treadle.backends.step import PAGE_SIZE, Limits, Paged, Recurrent, State, pages_for
 from treadle.model.layers.kind import Declared, Shard
 from treadle.model.loading import table_format
-from treadle.model.parameters import MatrixSpec
+from treadle.model.parameters import Linear, MatrixSpec
 from treadle.model.spec import Spec
 from treadle.runtime.settings import Settings
 from treadle.weights.formats import SCHEMES
@@ -40,7 +40,7 @@ class Precision:
         self._held = stored if settings.backend == "cpu" and self.dtype == torch.float32 and not is_fp8 else self.dtype
         self._exact = torch.float32 if settings.backend == "cuda" else self._held
         self.name = dtype_name(self._held) if self.quant == "none" else self.quant
-        self._plan = settings.plan
+        self._plan, self._embeds_from_head = settings.plan, settings.backend == "cuda"
 
     def shard(self, rank: int) -> Shard:
         return Shard(self._plan, rank, self.scheme.layers.block if self.scheme.layers else 1)
@@ -64,7 +64,10 @@ class Precision:
             spec.embedding,
             *(each for each in others if isinstance(each, MatrixSpec) and each.role == "embedding"),
         ]
-        return sum(self._table_bytes(each, is_head=spec.ends and each.first == spec.head.first) for each in tables)
+        head = spec.head.first if spec.has_head else None
+        if self._embeds_from_head and isinstance(head, Linear) and head == spec.embedding.first:
+            del tables[0]
+        return sum(self._table_bytes(each, is_head=each.first == head) for each in tables)
 
     def _table_bytes(self, table: MatrixSpec, is_head: bool) -> int:
         if table_format(table, self.scheme):

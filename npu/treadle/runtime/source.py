@@ -25,6 +25,7 @@ from treadle.runtime import progress
 from treadle.runtime.settings import Settings
 from treadle.text.tokenizer import NoTokenizer, Tokenizer, load_tokenizer
 from treadle.weights.formats import SCHEMES
+from treadle.weights.formats.fp8 import Fp8Weight
 from treadle.weights.locate import locate, locate_gguf
 from treadle.weights.lora import Adapter
 from treadle.weights.manifest import Manifest, read_manifest
@@ -70,8 +71,9 @@ class Source:
             return replace(self, spec=mark_sensitive(self.spec, names))
         if self.manifest or not settings.keeps_formats:
             return self
-        kept = {each: self.tensors.kept(each.name, each.shape) for each in linears(self.spec)}
-        if BACKENDS[settings.backend].has_blocks:
+        entry = BACKENDS[settings.backend]
+        kept = {each: self.tensors.kept(each.name, each.shape, Fp8Weight in entry.kept) for each in linears(self.spec)}
+        if entry.keeps(kept.values()):
             if not any(kept.values()):
                 return self
             return replace(self, spec=map_linears(self.spec, lambda each: replace(each, kept=kept[each])))
@@ -95,7 +97,9 @@ class Source:
                 "which does better in less memory",
                 self.name,
             )
-        return (PackedLoader if self.is_engine else Loader)(self.tensors, backend, SCHEMES[self.quant(quant)])
+        is_made_there = isinstance(self.tensors, RandomTensors) and backend.device.type == "cuda"
+        tensors = RandomTensors(backend.device) if is_made_there else self.tensors
+        return (PackedLoader if self.is_engine else Loader)(tensors, backend, SCHEMES[self.quant(quant)])
 
     @contextlib.contextmanager
     def progress(self, description: str, show: bool = True) -> Iterator[None]:

@@ -34,4 +34,6 @@ class RandomTensors(Tensors):
         pool = torch.randn(_POOL, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())), device="cpu")
         pool.div_(shape[-1] ** 0.5).add_(int("norm" in name))
         count = math.prod(shape)
-        return pool.bfloat16().to(self._device if len(shape) > 1 else "cpu").repeat(-(-count // _POOL))[:count].view(shape)
+        return (
+            pool.bfloat16().to(self._device if len(shape) > 1 else "cpu").repeat(-(-count // _POOL))[:count].view(shape)
+        )

@@ -5,15 +5,12 @@ import torch
 
 from npu.tests.backends.conformance.targets import Target
 from npu.tests.backends.conformance.test_operators import RECURRENCE, ROWS, norm_of, randoms, source, wanted
-from treadle.backends.operands import Activation, Decay, Norm, Scan, SlotSpec
+from treadle.backends.operands import Decay, Norm, Scan, SlotSpec
 
 CPU = Target("cpu", "cpu", "float32", "replay")
-KINDS = "gelu_erf", "gelu_tanh", "relu2", "swiglu_clamped", "swiglu_clamped_after", "swiglu_oai"
 BY_ROW = {
-    **{kind: lambda b, x, y, kind=kind: b.activate(b.scale(x, 4.0), Activation(kind, 3.0, 1.7)) for kind in KINDS},
     "layer_norm": lambda b, x, y: b.layer_norm(x, norm_of(b, 1050), randoms(1050)),
     "norm_groups": lambda b, x, y: b.norm_groups(x, Norm(randoms(3, 301), 0.1), 19),
-    "gate_heads": lambda b, x, y: b.gate_heads(x, b.columns(y, 5, 7), randoms(7)),
     "multiply": lambda b, x, y: b.multiply(b.multiply(x, y), b.columns(y, 1040, 21)),
     "scale": lambda b, x, y: b.scale(x, 0.3, y),
 }

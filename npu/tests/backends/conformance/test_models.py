@@ -8,7 +8,7 @@ import torch
 from npu.tests import tiny
 from npu.tests.backends.conformance.targets import interpreted, on_every_target, row_errors
 from treadle import LLM, Sampling
-from treadle.weights.formats import Int8Weight
+from treadle.weights.formats import SCHEMES, Int8Weight
 
 MODELS = {family: (family, "none") for family in tiny.FAMILIES}
 MODELS |= {f"{family}-int8": (family, "int8") for family in ("llama", "qwen3_moe", "gemma3_text", "qwen3_5_text")}
@@ -30,7 +30,10 @@ def test_a_model_agrees_with_the_reference(tmp_path, monkeypatch, target, family
     shared = {"max_step_tokens": 40, "max_batch_size": 4, "max_context": 128, "threads": 1}
     # Ascend rounds to an int8 of its own, whose error would add to the reference's.
     oracle_quant = "none" if target.backend == "ascend" else quant
-    oracle = LLM(tmp_path, backend="reference", device="cpu", dtype="float32", quant=oracle_quant, **shared)
+    with monkeypatch.context() as patch:
+        if target.backend == "cuda" and tiny.FAMILIES[family].get("tie_word_embeddings"):  # It reads the head's rows.
+            patch.setitem(SCHEMES, "int8", SCHEMES["int8"]._replace(embedding=Int8Weight))
+        oracle = LLM(tmp_path, backend="reference", device="cpu", dtype="float32", quant=oracle_quant, **shared)
     llm = LLM(tmp_path, quant=quant, **dataclasses.asdict(target), **shared)
     tolerance = max(2 * target.tolerance(), 0.06 if quant == "int8" and target.backend != "cuda" else 0)
     if target.backend == "cuda":  # It rounds no inputs, so neither may the reference.

@@ -1,12 +1,14 @@
 """Each operator against the reference backend. Inputs enter as embeddings, so that any form of rows will do."""
 
 import dataclasses
+import typing
 
 import torch
 
 from npu.tests.backends.conformance.targets import LIMITS, on_every_target, step_of
 from treadle.backends.interface import Backend
 from treadle.backends.operands import (
+    Activation,
     Choices,
     Decay,
     Heads,
@@ -275,6 +277,24 @@ def test_gate(target, activation, dim):
         return lambda batch: backend.gate(x(batch), gates(batch), activation, norm)
 
     target.check(build, ROWS)
+
+
+@on_every_target()
+def test_gate_heads(target):
+    def build(backend):
+        x, gates, bias = wanted(backend, 1050), wanted(backend, 7, seed=2), backend.vector(randoms(7))
+        return lambda batch: backend.gate_heads(x(batch), gates(batch), bias)
+
+    target.check(build, ROWS[:1])
+
+
+@on_every_target("kind", {kind: (kind,) for kind in typing.get_args(Activation.__annotations__["kind"])})
+def test_activate(target, kind):
+    def build(backend):
+        x = source(backend, 2100, edit=lambda table: 4 * table)
+        return lambda batch: backend.output_rows(batch, backend.activate(x(batch), Activation(kind, 3.0, 1.7)))
+
+    target.check(build, ROWS[:1])
 
 
 @on_every_target()

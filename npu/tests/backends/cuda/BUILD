@@ -14,32 +14,35 @@ pytest_test(
     ],
 )
 
-STEPS = [
+SUITE = [
+    "test_products.py",
     "test_runner.py",
     "test_sampling.py",
+    "test_tiles.py",
+]
+
+SUITE_DEPS = [
+    "//npu/benchmarks:gpu",
+    "//npu/tests:tiny",
+    "//npu/tests/backends/conformance:targets",
+    "//npu/tests/weights:packed_layers",
 ]
 
 pytest_test(
-    name = "interpreted_steps_test",
+    name = "interpreted_test",
     timeout = "long",
-    srcs = STEPS,
+    srcs = SUITE,
     env = {"TRITON_INTERPRET": "1"},
     slow = True,
-    deps = [
-        "//npu/tests:tiny",
-        "//npu/tests/backends/conformance:targets",
-    ],
+    deps = SUITE_DEPS,
 )
 
 pytest_test(
-    name = "steps_test",
+    name = "kernels_test",
     timeout = "long",
-    srcs = STEPS,
+    srcs = SUITE,
     hardware = ["gpu"],
-    deps = [
-        "//npu/tests:tiny",
-        "//npu/tests/backends/conformance:targets",
-    ],
+    deps = SUITE_DEPS,
 )
 
 pytest_test(

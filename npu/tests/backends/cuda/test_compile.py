@@ -18,9 +18,11 @@ from treadle.backends.cuda.backend import CudaBackend
 from treadle.backends.cuda.batch import Stage, feed
 from treadle.backends.cuda.sampling import Sampler
 from treadle.backends.interface import Setup
-from treadle.backends.operands import Decay, Heads, LatentHeads, Layout, Norm, Projection, Routing, SlotSpec
+from treadle.backends.operands import Activation, Decay, Heads, LatentHeads, Layout, Norm, Projection, Routing, SlotSpec
+from treadle.backends.registry import BACKENDS
 from treadle.backends.step import Chunk, Limits, Paged, Recurrent, Step
-from treadle.weights.formats import Int8Weight
+from treadle.weights.formats import Int4Weight, Int8Weight
+from treadle.weights.formats.fp8 import Fp8Weight
 
 pytestmark = pytest.mark.skipif(triton.knobs.runtime.interpret, reason="TRITON_INTERPRET turns the compiler off")
 
@@ -51,9 +53,9 @@ def compiled(request, monkeypatch, tmp_path_factory):
 
 
 class Layers:
-    def __init__(self, dtype, int8, tokens):
+    def __init__(self, dtype, format, tokens):
         self.backend = CudaBackend(Setup(LIMITS, dtype, dtype, META, exe_mode="eager"))
-        self.tokens, self.format = tokens, Int8Weight if int8 else None
+        self.tokens, self.format = tokens, format
         self.batch = Stage(LIMITS, META).packed(Step([Chunk(range(tokens), 0, [range(32)] * 3, [None] * tokens)]))
 
     def rows(self, width, dtype=None):
@@ -64,10 +66,26 @@ class Layers:
 
     def matrix(self, inputs, *outputs, bias=False, **settings):
         weights = [torch.empty(rows, inputs, device=META) for rows in outputs]
-        projections = [Projection(weight, weight[:, 0] if bias else None) for weight in weights]
+        projections = [Projection(self.held(weight), weight[:, 0] if bias else None) for weight in weights]
         return self.backend.matrix(
             Layout(inputs=inputs, outputs=outputs, format=self.format, **settings), [projections]
         )
+
+    def held(self, weight):
+        format = self.format
+        if format in (None, Int8Weight, Int4Weight):
+            return weight
+        scales = weight[:, :: format.block].contiguous()
+        if format is Fp8Weight:
+            return format(weight.to(torch.float8_e4m3fn), scales)
+        return format(weight.new_empty(*scales.shape, format.stored_bytes, dtype=torch.uint8))
+
+    def gpt_oss(self):
+        self.backend.gate_heads(self.rows(4096), self.rows(64, torch.float32), self.norm(64).weight)
+        self.backend.activate(self.rows(5760), Activation("swiglu_oai", 7.0, 1.702))
+
+    def embedding(self):
+        self.backend.embed(self.batch, self.matrix(4096, 128256))
 
     def sampling(self, vocabulary):
         sampler = Sampler(self.tokens, META)
@@ -138,23 +156,28 @@ def check(kernels):
 
 
 def test_every_kernel_compiles(compiled):
-    decode, prefill = Layers(torch.bfloat16, False, tokens=1), Layers(torch.bfloat16, False, tokens=512)
+    decode, prefill = Layers(torch.bfloat16, None, tokens=1), Layers(torch.bfloat16, None, tokens=512)
     decode.attention(Heads(32, 8, 128, 0.1))
     prefill.attention(Heads(32, 8, 128, 0.1))
     decode.latent_attention()
-    decode.feed_forward()
+    prefill.feed_forward()
+    decode.gpt_oss()
     decode.delta_net()
     decode.sampling(128256)
-    Layers(torch.bfloat16, True, tokens=1).mixture(256, DEEPSEEK, biased=True)
+    Layers(torch.bfloat16, Fp8Weight, tokens=64).mixture(256, DEEPSEEK, biased=True)
+    (four_bits := Layers(torch.bfloat16, Int4Weight, tokens=1)).feed_forward()
+    four_bits.embedding()
     check(compiled)
     assert {kernel.name for kernel in compiled.values()} == launched_kernels()
-    assert all("mma" in kernel.asm["ptx"] for kernel in compiled.values() if kernel.name in ("_attend", "_matmul"))
+    assert all(
+        "mma" in kernel.asm["ptx"] for kernel in compiled.values() if kernel.name in ("_attend", "matrix_product")
+    )
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "tokens"), [(torch.bfloat16, 512), (torch.float16, 1), (torch.float32, 1)], ids=str)
-def test_every_option_and_format_compiles(compiled, dtype, tokens):
-    plain, quantized = Layers(dtype, False, tokens), Layers(dtype, True, tokens)
+def test_every_option_compiles(compiled, dtype, tokens):
+    plain, quantized = Layers(dtype, None, tokens), Layers(dtype, Int8Weight, tokens)
     plain.attention(Heads(32, 8, 64, 0.1, window=4096), normed=True)
     plain.attention(Heads(48, 8, 256, 0.1, soft_cap=30.0))
     plain.latent_attention()
@@ -162,4 +185,14 @@ def test_every_option_and_format_compiles(compiled, dtype, tokens):
     plain.mixture(8, Routing(chosen=2, normalize=True), biased=False)
     for layers in (plain, quantized):
         layers.feed_forward("gelu", bias=True)
+    check(compiled)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", [*BACKENDS["cuda"].formats, *BACKENDS["cuda"].kept], ids=lambda each: each.name)
+def test_every_format_compiles(compiled, format):
+    for tokens in (1, 16, 64, 512):
+        layers = Layers(torch.bfloat16, format, tokens)
+        layers.backend.linear(layers.rows(4096), layers.matrix(4096, 14336, 14336, gate="silu"))
+    layers.embedding()
     check(compiled)

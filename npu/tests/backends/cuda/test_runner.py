@@ -9,6 +9,7 @@ import torch
 from npu.tests import tiny
 from npu.tests.backends.conformance.targets import LIMITS, Target, interpreted, step_of
 from treadle import LLM, Sampling
+from treadle.backends.cuda.backend import CudaBackend
 from treadle.backends.cuda.runner import Runner, buckets_for
 from treadle.backends.step import NO_TOKEN, PAGE_SIZE, Draw, Limits, Paged, Step
 
@@ -99,6 +100,17 @@ def test_overlapped_steps_give_the_references_tokens_from_any_thread(tmp_path, d
         llm = LLM(folder, device=device, backend=backend, **settings)
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             assert pool.submit(llm.generate, prompts, samplings).result() == expected
+
+
+@on_each_device
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma3_text", "gpt_oss"])
+def test_a_family_decodes_in_a_bucket_with_no_plain_torch(tmp_path, monkeypatch, device, family):
+    """On a GPU a bucket is a graph, whose capture fails on anything that it cannot hold."""
+    backends, prepare = [], CudaBackend.prepare
+    monkeypatch.setattr(CudaBackend, "prepare", lambda own, forward: backends.append(own) or prepare(own, forward))
+    llm = LLM(tiny.write_model(tmp_path, family), backend="cuda", device=device, quant="none", max_context=64)
+    assert not backends[0].fallbacks
+    assert llm._runtime.engine._run_step._replays
 
 
 @pytest.mark.gpu

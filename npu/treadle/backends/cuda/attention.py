@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from treadle.backends.cuda.batch import CudaBatch
+from treadle.backends.cuda.tiles import ROW_CLASSES, Case, Tile, Tiles
 from treadle.backends.operands import Cache, Heads, LatentHeads
 from treadle.backends.step import PAGE_SIZE
 
@@ -18,21 +19,32 @@ _TILE_BYTES = 16384  # Of queries, of keys and of values. With two stages, that 
 _MOST_SPLITS = 32
 
 
+def attention_case(dim: int, longest_run: int) -> Case:
+    return Case("attention", ROW_CLASSES[0 if longest_run == 1 else -1], dim, dim)
+
+
+def attention_tile(heads: Heads | LatentHeads, longest_run: int, dtype: torch.dtype, tiles: Tiles) -> Tile:
+    """A tile that was measured on narrower heads may not fit in shared memory."""
+    # An exact float32 product has no tensor cores to run on, and a large one would not fit in registers.
+    is_wide, dim = dtype == torch.float32, triton.next_power_of_2(heads.dim if isinstance(heads, Heads) else heads.rank)
+    if isinstance(heads, Heads) and not is_wide and (measured := tiles.measured.get(attention_case(dim, longest_run))):
+        return measured
+    keys = min(max(_TILE_BYTES // (dim * dtype.itemsize), _LEAST_TILE), 32 if is_wide else 64)
+    return Tile("attention", _LEAST_TILE if longest_run == 1 or is_wide else keys, keys, stages=1 if is_wide else 2)
+
+
 def attend(
-    batch: CudaBatch, queries: Tensor, cache: Cache[Heads | LatentHeads], processors: int, lse: bool
+    batch: CudaBatch, queries: Tensor, cache: Cache[Heads | LatentHeads], processors: int, lse: bool, tiles: Tiles
 ) -> tuple[Tensor, Tensor | None]:
     """A cached entry is a key and then its value; or a latent, which is both, and then the key's rotary end."""
     heads, (entries,) = cache.spec, cache.tensors
     tokens, runs, group = len(queries), len(batch.run_bounds) - 1, heads.queries // heads.kv
     dim, rotary = (heads.dim, 0) if isinstance(heads, Heads) else (heads.rank, heads.rotary_dim)
     block_dim = max(triton.next_power_of_2(dim), _LEAST_TILE)
-    # An exact float32 product has no tensor cores to run on, and a large one would not fit in registers.
-    is_decode, is_wide = batch.longest_run == 1, queries.dtype == torch.float32
-    block_keys = min(max(_TILE_BYTES // (block_dim * queries.element_size()), _LEAST_TILE), 32 if is_wide else 64)
-    block_rows = _LEAST_TILE if is_decode or is_wide else block_keys
-    tiles = triton.cdiv(batch.longest_run * group, block_rows)
+    is_decode, tile = batch.longest_run == 1, attention_tile(heads, batch.longest_run, queries.dtype, tiles)
+    row_tiles = triton.cdiv(batch.longest_run * group, tile.rows)
     # A small batch would leave most processors idle, so each context is cut into parts.
-    splits = min(triton.cdiv(2 * processors, tiles * runs * heads.kv), _MOST_SPLITS) if is_decode else 1
+    splits = min(triton.cdiv(2 * processors, row_tiles * runs * heads.kv), _MOST_SPLITS) if is_decode else 1
 
     out = queries.new_empty(tokens, heads.queries * dim)
     totals = queries.new_empty(tokens, heads.queries, dtype=torch.float32) if lse else None
@@ -40,7 +52,7 @@ def attend(
     if splits > 1:
         parts = queries.new_empty(tokens, heads.queries, splits, dim, dtype=torch.float32)
         log_totals = queries.new_empty(tokens, heads.queries, splits, dtype=torch.float32)
-    _attend[(tiles, runs, heads.kv * splits)](
+    _attend[(row_tiles, runs, heads.kv * splits)](
         queries,
         entries,
         out if parts is None else parts,
@@ -57,12 +69,12 @@ def attend(
         WIDTH=entries.shape[2],
         WINDOW=heads.window,
         SOFT_CAP=float(heads.soft_cap),
-        BLOCK_ROWS=block_rows,
-        BLOCK_KEYS=block_keys,
+        BLOCK_ROWS=tile.rows,
+        BLOCK_KEYS=tile.columns,
         BLOCK_DIM=block_dim,
         BLOCK_ROTARY=max(triton.next_power_of_2(rotary), _LEAST_TILE),
-        num_warps=4,
-        num_stages=1 if is_wide else 2,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
     )
     if parts is not None:
         grid = (tokens * heads.queries,)
@@ -94,7 +106,8 @@ def _attend(
     BLOCK_DIM: tl.constexpr,
     BLOCK_ROTARY: tl.constexpr,
 ) -> None:
-    first_row, run = tl.program_id(0) * BLOCK_ROWS, tl.program_id(1)
+    # The last rows have the most keys to see, so they start first.
+    first_row, run = (tl.num_programs(0) - 1 - tl.program_id(0)) * BLOCK_ROWS, tl.program_id(1)
     kv_head, split = tl.program_id(2) % KV, tl.program_id(2) // KV
     first_token = tl.load(run_bounds + run)
     last_row = (tl.load(run_bounds + run + 1) - first_token) * GROUP - 1

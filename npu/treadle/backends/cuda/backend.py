@@ -7,12 +7,13 @@ import torch
 import triton
 from torch import Tensor
 
-from treadle.backends.cuda import experts, matmul, recurrent, rope
+from treadle.backends.cuda import activations, experts, matmul, recurrent, rope
 from treadle.backends.cuda.attention import attend
 from treadle.backends.cuda.batch import CudaBatch
 from treadle.backends.cuda.norm import gate, rms_norm
 from treadle.backends.cuda.packing import pack
 from treadle.backends.cuda.runner import Forward, Runner, buckets_for
+from treadle.backends.cuda.tiles import Tiles
 from treadle.backends.interface import Backend, RowsFunction, Setup
 from treadle.backends.operands import (
     Activation,
@@ -39,9 +40,12 @@ _PROCESSORS_WITHOUT_A_GPU = 6  # Enough for a small decode to be split.
 
 
 class CudaBackend(Backend[Tensor, CudaBatch]):
+    embeds_from_head = True
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         _check(device := setup.device, self.dtype, self.cache_dtype)
+        self.tiles = Tiles.stated()
         self._eager = eager = setup.exe_mode == "eager"
         self._processors = _PROCESSORS_WITHOUT_A_GPU
         self.description = f"{device.type}, cuda backend in Triton's interpreter (for tests, and very slow)"
@@ -49,7 +53,9 @@ class CudaBackend(Backend[Tensor, CudaBatch]):
             self.device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
             card = torch.cuda.get_device_properties(self.device)
             self._processors = card.multi_processor_count
-            self.description = f"{card.name}, Triton kernels{'' if eager else ' and CUDA graphs'} (not tuned for speed)"
+            self.is_tuned = bool(self.tiles.measured)
+            self.description = f"{card.name}, Triton kernels{'' if eager else ' and CUDA graphs'}"
+            self.description += "" if self.is_tuned else " (with default tiles)"
 
     def matrix(self, layout: Layout, stack: Iterable[Sequence[Projection]]) -> Matrix:
         return pack(layout, stack, self.dtype, self.device)
@@ -69,8 +75,9 @@ class CudaBackend(Backend[Tensor, CudaBatch]):
         return batch.token_ids[:, None]
 
     def embed(self, batch: CudaBatch, table: Table, scale: float = 1.0) -> Tensor:
-        assert isinstance(table, Tensor)
-        rows = self._rows(table.index_select(0, batch.token_ids))
+        ids = batch.token_ids
+        rows = table.index_select(0, ids) if isinstance(table, Tensor) else matmul.look_up(ids, table, self.dtype)
+        rows = self._rows(rows)
         return rows if scale == 1 else rows.mul_(scale)
 
     def embed_positions(self, batch: CudaBatch, table: Tensor) -> Tensor:
@@ -81,8 +88,9 @@ class CudaBackend(Backend[Tensor, CudaBatch]):
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
         if matrix.layout.exact:
-            return matmul.multiply(x.float(), matrix, None if residual is None else residual.float().contiguous())
-        return matmul.multiply(self._rows(x), matrix, self._residual(residual))
+            residual = None if residual is None else residual.float().contiguous()
+            return matmul.multiply(x.float().contiguous(), matrix, residual, self.tiles)
+        return matmul.multiply(self._rows(x), matrix, self._residual(residual), self.tiles)
 
     def linear_heads(self, x: Tensor, matrix: Matrix) -> Tensor:
         layout, weight = matrix.layout, matrix.tensors["weight"]
@@ -103,9 +111,9 @@ class CudaBackend(Backend[Tensor, CudaBatch]):
         activation: Activation | None = None,
     ) -> Tensor:
         def between(inner: Tensor) -> Tensor:
-            return self._rows(self.activate(inner, activation)) if activation else inner
+            return self.activate(inner, activation) if activation else inner
 
-        return experts.mix(self._rows(x), choices, up, between, down, self._residual(residual))
+        return experts.mix(self._rows(x), choices, up, between, down, self._residual(residual), self.tiles)
 
     def rope_angles(self, batch: CudaBatch, frequencies: Tensor, magnitude: float) -> Angles[Tensor]:
         return Angles(rope.angles_of(batch.positions, frequencies, magnitude))
@@ -136,12 +144,18 @@ class CudaBackend(Backend[Tensor, CudaBatch]):
     def attend(
         self, batch: CudaBatch, queries: Tensor, cache: Cache[Heads | LatentHeads], lse: bool = False
     ) -> tuple[Tensor, Tensor | None]:
-        return attend(batch, queries, cache, self._processors, lse)
+        return attend(batch, queries, cache, self._processors, lse, self.tiles)
 
     def gate(
         self, x: Tensor, gates: Tensor, activation: Literal["sigmoid", "silu"], norm: Norm | None = None
     ) -> Tensor:
         return gate(self._rows(x), self._rows(gates), activation == "silu", norm)
+
+    def gate_heads(self, x: Tensor, gates: Tensor, bias: Tensor | None = None) -> Tensor:
+        return activations.gate_heads(self._rows(x), gates.contiguous(), bias)
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        return activations.activate(self._rows(x), activation)
 
     def convolve(
         self,

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from treadle.backends.cuda.matmul import Groups, multiply_groups
+from treadle.backends.cuda.tiles import Tiles
 from treadle.backends.operands import Choices, Matrix, Routing
 
 _BLOCK = 1024
@@ -43,14 +44,17 @@ def mix(
     activate: Callable[[Tensor], Tensor],
     down: Matrix,
     residual: Tensor | None,
+    tiles: Tiles,
 ) -> Tensor:
     out = x.new_empty(len(x), down.layout.width)
     if not len(x):
         return out
     experts, count = choices.experts.contiguous(), up.layout.count
-    groups = Groups(x.new_empty(experts.numel(), dtype=torch.int32), x.new_empty(count + 1, dtype=torch.int32))
-    _sort[(count,)](experts, groups.order, groups.bounds, experts.numel(), BLOCK=_BLOCK)
-    answers = multiply_groups(activate(multiply_groups(x, up, groups)), down, groups)
+    groups = Groups(experts)
+    if len(x) > 1 and 2 * experts.numel() > count:  # Otherwise few tokens share an expert.
+        groups = Groups(experts, experts.new_empty(experts.numel()), experts.new_empty(count + 1))
+        _sort[(count,)](experts, groups.order, groups.bounds, experts.numel(), BLOCK=_BLOCK)
+    answers = multiply_groups(activate(multiply_groups(x, up, groups, tiles)), down, groups, tiles)
     _weigh[(len(x), triton.cdiv(out.shape[1], _BLOCK))](
         answers, choices.weights.contiguous(), residual, out, WIDTH=out.shape[1], CHOSEN=experts.shape[1], BLOCK=_BLOCK
     )

@@ -1,56 +1,70 @@
 """From a checkpoint's projections to a `Matrix` on the device.
 
-Its tensors are `weight`, `[count, outputs, inputs]`, and perhaps a float32 `bias`, `[count, outputs]`. An int8 weight
-has its inputs padded to whole groups, and comes with `scales`, `[count, groups, outputs]`, and its `rotation`.
+Its tensors are `weight`, `[count, outputs, inputs]`, and perhaps a float32 `bias`, `[count, outputs]`. A quantised one
+has those of `codes.encode` in the same way, and may have the `rotation` or the `order` that its inputs need.
 """
 
+import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from treadle.backends.cuda.codes import encode
 from treadle.backends.operands import Layout, Matrix, Projection
-from treadle.weights.formats import int8
+from treadle.weights.formats import Format, Int4Weight, Quantized, Rotated, Weight, int4, int8
+from treadle.weights.formats.blocks import BlockWeight
 
 # Quantising takes several float32 copies, and the cache has the rest of the memory.
 _WEIGHTS_AT_ONCE = 1 << 24
 
 
 def pack(layout: Layout, stack: Iterable[Sequence[Projection]], dtype: torch.dtype, device: torch.device) -> Matrix:
-    shape, groups = (layout.count, sum(layout.outputs)), int8.groups_in(layout.inputs)
-    is_int8, dtype = layout.format is not None, torch.float32 if layout.exact else dtype
-    if is_int8:
-        tensors = {
-            "weight": torch.empty(*shape, groups * int8.GROUP, dtype=torch.int8, device=device),
-            "scales": torch.empty(layout.count, groups, shape[1], dtype=torch.bfloat16, device=device),
-        }
-    else:
-        tensors = {"weight": torch.empty(*shape, layout.inputs, dtype=dtype, device=device)}
+    shape, dtype = (layout.count, sum(layout.outputs)), torch.float32 if layout.exact else dtype
+    tensors: dict[str, Tensor] = {}
+
+    def put(name: str, place: tuple[int, slice], values: Tensor, dtype: torch.dtype) -> None:
+        if name not in tensors:
+            tensors[name] = torch.zeros(*shape, *values.shape[1:], dtype=dtype, device=device)
+        tensors[name][place][: len(values)].copy_(values)
+
     for index, projections in enumerate(stack):
         start = 0
         for projection, outputs in zip(projections, layout.outputs, strict=True):
-            rows, start = slice(start, start + outputs), start + outputs
             if projection.bias is not None:
-                if "bias" not in tensors:
-                    tensors["bias"] = torch.zeros(shape, dtype=torch.float32, device=device)
-                tensors["bias"][index, rows].copy_(projection.bias)
-            weight = tensors["weight"][index, rows]
-            if isinstance(projection.weight, Tensor) and not is_int8:
-                weight.copy_(projection.weight)
-                continue
-            assert isinstance(projection.weight, Tensor | int8.Int8Weight)
-            for some, part in _quantized(projection.weight, device):
-                weight[some].copy_(part.values.flatten(1))
-                tensors["scales"][index, :, rows][:, some].copy_(part.scales.T)
-                if "rotation" not in tensors:
-                    tensors["rotation"] = int8.rotation(part.signs).to(device, dtype)
+                put("bias", (index, slice(start, None)), projection.bias, torch.float32)
+            if not layout.format:
+                assert isinstance(projection.weight, Tensor)
+                put("weight", (index, slice(start, None)), projection.weight, dtype)
+            else:
+                for first, part in _parts(projection.weight, layout.format, outputs, layout.inputs, device):
+                    if "weight" not in tensors:
+                        tensors |= _for_inputs(part, dtype)
+                    for name, values in encode(part).items():
+                        put(name, (index, slice(start + first, None)), values, values.dtype)
+            start += outputs
     return Matrix(layout, tensors)
 
 
-def _quantized(weight: Tensor | int8.Int8Weight, device: torch.device) -> Iterator[tuple[slice, int8.Int8Weight]]:
-    if isinstance(weight, int8.Int8Weight):
-        yield slice(None), weight
-        return
-    count = max(_WEIGHTS_AT_ONCE // weight.shape[1], 1)
-    for start in range(0, len(weight), count):
-        yield slice(start, start + count), int8.Int8Weight.quantize(weight[start : start + count].to(device))
+def _parts(
+    weight: Weight, format: Format, rows: int, width: int, device: torch.device
+) -> Iterator[tuple[int, Quantized]]:
+    """Some rows at a time, on the device and in the format, each with the number of the first."""
+    count = max(_WEIGHTS_AT_ONCE // width, 1)
+    for first in range(0, rows, count):
+        part = weight[first : first + count]
+        if isinstance(part, Tensor):
+            assert issubclass(format, Rotated)
+            yield first, format.quantize(part.to(device))
+        else:
+            moved = {name: each.to(device) for name, each in vars(part).items() if each is not None}
+            yield first, dataclasses.replace(part, **moved)
+
+
+def _for_inputs(weight: Quantized, dtype: torch.dtype) -> dict[str, Tensor]:
+    if isinstance(weight, Rotated):
+        rotation = int8.rotation(weight.signs)
+        return {
+            "rotation": (int4.halves(rotation).flatten(1) if isinstance(weight, Int4Weight) else rotation).to(dtype)
+        }
+    return {"order": weight.order} if isinstance(weight, BlockWeight) and weight.order is not None else {}
