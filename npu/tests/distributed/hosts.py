@@ -20,11 +20,13 @@ class Hosts:
         if missing := [name for name in ("unshare", "nsenter", "ip") if not shutil.which(name, path=_PATH)]:
             pytest.skip(f"needs {', '.join(missing)}")
         self._folder, self._resources, self._holders = folder, resources, []
+        # Each command brings its imports, as an installed one does: the launcher keeps Bazel's from its ranks.
+        imports = os.pathsep.join(map(os.path.abspath, sys.path))
+        prelude = f'#!/bin/sh\nexport PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}{imports}"\n'
         for name, module in _COMMANDS.items():
-            (folder / name).write_text(f'#!/bin/sh\nexec "{sys.executable}" -m {module} "$@"\n')
+            (folder / name).write_text(f'{prelude}exec "{sys.executable}" -m {module} "$@"\n')
             (folder / name).chmod(0o755)
-        paths = {"PATH": f"{folder}:{_PATH}", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        self._environment = os.environ | paths | {"HF_HUB_OFFLINE": "1"}
+        self._environment = os.environ | {"PATH": f"{folder}:{_PATH}", "HF_HUB_OFFLINE": "1"}
         self._hold(["unshare", "--user", "--map-root-user", "--net", "--uts"])
         self._hold([*self._enter(0), "unshare", "--net", "--uts"])
         pair = f"ip link add wire type veth peer name wire netns {self._holders[1].pid}"

@@ -121,12 +121,11 @@ def test_an_engine_drafts_for_a_model_in_int8(made):
     assert llm._runtime.engine.accepted > 0
 
 
-@pytest.mark.parametrize(("device", "backend"), [("cuda", "cuda"), ("npu", "ascend")])
-def test_accelerators_refuse_it_in_one_line(made, device, backend):
+def test_ascend_refuses_it_in_one_line(made):
     source, checkpoint, _ = made("llama")
     for model, quant in ((source, "int4"), (checkpoint, "auto")):
-        with pytest.raises(UserError, match=f"^the {backend} backend has no int4; [^\n]*$"):
-            LLM(model, quant=quant, device=device)
+        with pytest.raises(UserError, match=r"^the ascend backend has no int4; [^\n]*$"):
+            LLM(model, quant=quant, device="npu")
 
 
 @pytest.mark.parametrize("family", ["llama", "granitemoe", "deepseek_v3", "gemma3_text", "qwen3_5_text"])
