@@ -29,7 +29,7 @@ pytest_test(
 
 pytest_test(
     name = "modes_test",
-    timeout = "eternal",
+    timeout = "long",
     srcs = [
         "test_modes.py",
         "test_recipes.py",
@@ -57,7 +57,7 @@ pytest_test(
 
 pytest_test(
     name = "machines_test",
-    timeout = "eternal",
+    timeout = "long",
     srcs = [
         "hosts.py",
         "test_machines.py",

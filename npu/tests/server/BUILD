@@ -52,7 +52,7 @@ pytest_test(
 
 pytest_test(
     name = "soak_test",
-    timeout = "eternal",
+    timeout = "long",
     srcs = ["test_soak.py"],
     slow = True,
     deps = [":served"],
