@@ -57,6 +57,7 @@ def test_calibration_reaches_every_matrix(tmp_path, monkeypatch, family):
     source = tiny.write_model(tmp_path / "source", family)
     checkpoint, engine = export(source, tmp_path, "--quant=int4")
     ids = tiny.tokens(400)  # Enough for a steady median, where rounding changes many a token's experts.
+    monkeypatch.setattr("treadle.runtime.source.int8_matrices", lambda *_: [])  # The same matrices in four bits.
     exact, plain = (LLM(source, quant=quant).logits(ids) for quant in ("none", "int4"))
     calibrated = LLM(checkpoint).logits(ids)
     assert torch.equal(calibrated, LLM(engine).logits(ids))

@@ -216,7 +216,7 @@ class Tensors:
             return Kept("FP8", fp8.Fp8Weight)
         if self._is_mxfp4(f"{linear}.weight"):
             return Kept("MXFP4", Int8Weight if shape[-1] % BLOCK else mxfp4.FORMAT)
-        return Kept("floats", None) if self._method else None
+        return Kept("floats", None) if self._method or (has_fp8 and self._block) else None
 
     def _method_of(self, linear: str) -> Method | None:
         return self._method if self._method and self._method.holds(self, linear) else None

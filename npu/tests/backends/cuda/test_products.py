@@ -158,7 +158,7 @@ def test_fp8_blocks_stay_fp8(tmp_path, formats_used, target):
     tiny.write_model(tmp_path, quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]}, **sizes)
     safetensors.torch.save_file(stored, tmp_path / "model.safetensors")
     compare(target, tmp_path, floats)
-    assert "FP8" in formats_used
+    assert formats_used == {"FP8", None}
 
 
 @on_each_target
