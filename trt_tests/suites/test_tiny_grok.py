@@ -88,4 +88,4 @@ def test_a_finished_engine_passes_until_its_files_are_swapped(qualify: Qualify, 
 @pytest.mark.slow
 def test_a_plan_that_cannot_be_built_is_the_callers_mistake(qualify: Qualify, model: Path) -> None:
     with pytest.raises(UserError, match="attn_tp_size"):
-        qualify(dataclasses.replace(grok(model), tp=3, launcher="treadle-run"), [gates.Rouge()], task=TASK)
+        qualify(dataclasses.replace(grok(model), tp=9, launcher="treadle-run"), [gates.Rouge()], task=TASK)

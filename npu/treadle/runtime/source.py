@@ -94,7 +94,7 @@ class Source:
         if self.quant(quant) == "int4" and not (self.manifest and self.manifest.quant == "int4"):
             logging.getLogger("treadle").warning(
                 "the int4 weights of %s are rounded plainly; `treadle convert --quant int4` calibrates them, "
-                "which does better in less memory",
+                "which does better for its size",
                 self.name,
             )
         is_made_there = isinstance(self.tensors, RandomTensors) and backend.device.type == "cuda"
