@@ -138,6 +138,11 @@ MORE_FAMILIES = {
 ALL_FAMILIES = FAMILIES | MORE_FAMILIES
 
 
+def few_words(tensors):
+    """An `edit`. With three likely tokens, even random guesses are sometimes right."""
+    tensors["lm_head.weight"][3:] *= 0.05
+
+
 def write_model(folder, family="llama", *, shards=1, dtype=torch.float32, edit=lambda tensors: None, **overrides):
     """`edit` may change the dict of tensors before it is saved.
 

@@ -24,18 +24,13 @@ def bend(tensors):
     tensors["lm_head.weight"] += 0.03 * torch.randn(301, 78, generator=torch.Generator().manual_seed(1))
 
 
-def few_words(tensors):
-    """With three likely tokens, even random guesses are sometimes right."""
-    tensors["lm_head.weight"][3:] *= 0.05
-
-
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
     return {
         "model": tiny.write_model(root / "model"),
         "draft": tiny.write_model(root / "draft", edit=bend),
-        "mtp": tiny.write_model(root / "mtp", "deepseek_v3", num_nextn_predict_layers=1, edit=few_words),
+        "mtp": tiny.write_model(root / "mtp", "deepseek_v3", num_nextn_predict_layers=1, edit=tiny.few_words),
     }
 
 
@@ -69,6 +64,12 @@ def test_no_request_is_preempted_for_a_draft(folders):
     llm = LLM(folders["model"], threads=1, next_n=7, kv_cache_bytes=three_pages)
     llm.generate([tiny.tokens(10), tiny.tokens(15, seed=1)], Sampling(max_new_tokens=5, ignore_eos=True))
     assert llm._runtime.engine.load().preemptions == 0
+
+
+def test_nothing_is_drafted_past_the_last_token(folders):
+    llm = LLM(folders["model"], threads=1, next_n=7, draft_model_path=folders["model"])
+    assert len(llm.generate([[5]], Sampling(max_new_tokens=4, ignore_eos=True))[0].token_ids) == 4
+    assert (llm._runtime.engine.drafted, llm._runtime.engine.steps) == (2, 2)
 
 
 def test_nothing_after_an_accepted_eos_is_returned(folders, tmp_path):

@@ -50,7 +50,8 @@ class Scheduler:
         length = len(request.token_ids)
         if request.done or not request.computed == request.wanted == length - 1:
             return 0
-        counts = range(min(most, self._limits.context - length), 0, -1)
+        # A step gives one token more than it has drafts.
+        counts = range(min(most, request.most_tokens - length - 1), 0, -1)
         return next((count for count in counts if self.cache.reserve(request, length + count)), 0)
 
     def _reserve(self) -> dict[Request, int]:
