@@ -58,7 +58,9 @@ def held_bytes():
 
 
 def drafts(llm):
-    return answers(llm) | {"drafts": (llm._runtime.engine.drafted, llm._runtime.engine.accepted)}
+    """Counted for a request that is alone, since a full step has no room for drafts."""
+    llm.generate([tiny.tokens(190, seed=2)], Sampling(max_new_tokens=40, ignore_eos=True))
+    return {"drafts": (llm._runtime.engine.drafted, llm._runtime.engine.accepted)} | answers(llm)
 
 
 def longest(llm):

@@ -94,7 +94,8 @@ def test_generate(hosts, model, expected, ranks):
 
 
 @pytest.mark.slow
-def test_gloo_and_shared_memory_give_the_same_bits(hosts, model):
+def test_gloo_and_shared_memory_give_the_same_bits(hosts, tmp_path):
+    model = tiny.write_model(tmp_path / "model", num_attention_heads=8)
     plan = [f"{kind}_tp_size=4" for kind in ("attn", "dense", "embed", "lmhead")] + ["world_size=4", "pp_size=1"]
     flags = " --threads 1 --json --logprobs 3 --max-new-tokens 8"
     command = GENERATE + flags + "".join(f" --set parallel_config.{each}" for each in plan)

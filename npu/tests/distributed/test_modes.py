@@ -21,9 +21,12 @@ from treadle.runtime import export
 from treadle.runtime.settings import resolve
 from treadle.runtime.source import open_source
 
+STORED = {"torch_dtype": "float32"}  # `treadle plan` reads only config.json.
+LATENT = STORED | {"num_hidden_layers": 3, "num_nextn_predict_layers": 1}
 MODELS = {
-    "gqa": ("qwen3_moe", {"num_experts": 12, "num_hidden_layers": 4, "attention_bias": True}),
-    "latent": ("deepseek_v3", {"num_hidden_layers": 3, "num_nextn_predict_layers": 1}),
+    "gqa": ("qwen3_moe", STORED | {"num_experts": 12, "num_hidden_layers": 4, "attention_bias": True}),
+    "latent": ("deepseek_v3", LATENT),
+    "guessable": ("deepseek_v3", LATENT | {"edit": tiny.few_words}),
     "dense": ("llama", {}),
 } | {family: (family, {}) for family in tiny.ALL_FAMILIES}
 FLOAT = {"quant": "none", "dtype": "float32"}
@@ -59,9 +62,9 @@ MIXED = {
     "pp2 kvp2": (4, "gqa", KVP | {"pp_size": 2}, {}),
 }
 DRAFTING = {
-    f"{mode} {name}": (2, "latent", MODES[mode], SMALL_STEPS | {"next_n": 2} | keywords)
+    f"{mode} {name}": (2, "guessable", MODES[mode], SMALL_STEPS | {"next_n": 2} | keywords)
     for mode in ("cp", "o_proj", "afd", "pp")
-    for name, keywords in {"mtp": {}, "draft model": {"draft_model_path": "latent", "drafter": "model"}}.items()
+    for name, keywords in {"mtp": {}, "draft model": {"draft_model_path": "guessable"}}.items()
 }
 REFUSALS = ("cp_size must be 1", "use cp_size", "nothing to spread", "this model has none", "pp_size must be at most 1")
 CASES = ALONE | MEASURED | MIXED
@@ -156,11 +159,13 @@ def test_the_company_changes_no_bit(results, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", DRAFTING)
-def test_the_drafts_are_those_of_replicas_that_share_nothing(results, name):
+def test_the_drafts_are_those_of_one_rank(results, keywords_of, name):
     """A draft that had read the wrong state would only be rejected."""
+    _, model, _, keywords = DRAFTING[name]
     drafted, accepted = results(name)[0]["drafts"]
-    assert drafted > 0
-    assert accepted == (drafted if "draft model" in name else results("o_proj mtp")[0]["drafts"][1])
+    assert accepted > 0
+    assert (accepted == drafted) == ("draft model" in name)
+    assert (drafted, accepted) == mode_program.drafts(LLM(**keywords_of(1, model, {}, keywords)))["drafts"]
 
 
 def test_a_prompt_is_spread_in_a_zigzag(results):
