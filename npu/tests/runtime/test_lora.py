@@ -9,7 +9,7 @@ import torch
 
 from npu.tests import gguf_files, tiny
 from treadle import LLM, Sampling, UserError
-from treadle.cli import build, convert
+from treadle.cli import build, convert, evaluate
 
 IDS = tiny.tokens(50)
 EXACT = {"quant": "none", "dtype": "float32"}
@@ -83,6 +83,18 @@ def test_on_a_gguf_file(tmp_path, monkeypatch):
     merged = write_adapter(tmp_path / "a", tmp_path / "floats", base_model_name_or_path=str(file))
     expected = LLM(merged, **EXACT).logits(IDS)
     assert (LLM(tmp_path / "a").logits(IDS) - expected).norm() < 0.03 * expected.norm()
+
+
+def test_eval_applies_an_adapter_to_its_baseline_too(tmp_path, base, capsys):
+    merged = write_adapter(tmp_path, base)
+    (tmp_path / "text").write_text("Some words. " * 9)
+    flags, reports = ["--text-file", str(tmp_path / "text"), "--window", "64", "--windows", "1", "--json"], []
+    for model in (tmp_path, merged):
+        evaluate.run(["--model", str(model), *flags])
+        reports.append(json.loads(capsys.readouterr().out))
+    assert reports[0]["float32_perplexity"] == pytest.approx(reports[1]["float32_perplexity"], rel=1e-4)
+    with pytest.raises(UserError, match="applies no adapter of --lora"):
+        evaluate.run(["--model", str(base), "--lora", f"a={tmp_path}", *flags])
 
 
 def test_on_an_engine(tmp_path, base):

@@ -35,6 +35,9 @@ def test_gptq_and_awq(tmp_path, caplog, case):
         ("gptq", {"bits": 3}, "bits is 3"),
         ("gptq", {"checkpoint_format": "marlin"}, 'not "marlin"'),
         ("gptq", {"dynamic": {"-:.*up_proj": {}}}, "dynamic is"),
+        ("gptq", {"is_marlin_format": True}, "is_marlin_format is"),
+        ("gptq", {"rotation": "hadamard"}, "rotation is hadamard"),
+        ("awq", {"adapter": {"name": "lora"}}, "adapter is"),
         ("gptq", {"bits": 8}, "qzeros has shape"),
         ("gptq_desc_act", {"group_size": 128}, "g_idx does not put 128 inputs in each group"),
         ("awq", {"version": "gemv"}, "version is gemv"),
@@ -43,6 +46,16 @@ def test_gptq_and_awq(tmp_path, caplog, case):
 def test_refusals(tmp_path, case, changes, message):
     with pytest.raises(UserError, match=message):
         LLM(write(tmp_path, case, **changes))
+
+
+def test_what_says_how_to_unpack_must_be_there(tmp_path):
+    with pytest.raises(UserError, match=r"there is no \S+g_idx"):
+        LLM(write(tmp_path, "gptq_desc_act", lambda tensors: tensors.pop("g_idx")))
+    config = json.loads((write(tmp_path, "gptq") / "config.json").read_text())
+    (tmp_path / "quantize_config.json").write_text(json.dumps(config.pop("quantization_config")))
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(UserError, match="has GPTQ or AWQ weights, but"):
+        LLM(tmp_path)
 
 
 @pytest.mark.parametrize("count", [12, pytest.param(200, marks=pytest.mark.slow)])

@@ -71,7 +71,7 @@ def _peers(flags: Flags, runtime: "Runtime") -> dict[str, Any]:
 
 
 def _measure(flags: Flags) -> dict[str, Any]:
-    runtime = load(resolve(flags.model, uses=()))
+    runtime = load(resolve(flags.model, uses=(), picks_adapters=False))
 
     from treadle.bench import speed  # Imports torch, which --help should not wait for.
 

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -39,7 +40,7 @@ def run(argv: list[str]) -> None:
     flags = command.parse(Flags, argv, "treadle eval --model NAME_OR_FOLDER --text-file PATH [flags]")
     # With a baseline, which is the one that may come from the hub, --revision is the baseline's.
     options = dataclasses.replace(flags.model, revision=None if flags.baseline else flags.model.revision)
-    runtime, text = load_with_input(resolve(options, uses=()), lambda: read_text(flags.text_file))
+    runtime, text = load_with_input(resolve(options, uses=(), picks_adapters=False), lambda: read_text(flags.text_file))
     size = flags.window
     if runtime.source.manifest and not flags.baseline:
         raise UserError(f"{runtime.source.name} is converted; name the model that it came from with --baseline")
@@ -70,7 +71,7 @@ def run(argv: list[str]) -> None:
 def _baseline(flags: Flags, runtime: "Runtime") -> "Runtime":
     """On this rank alone, whatever the recipe."""
     shared = {name: getattr(flags.model, name) for name in ("revision", "vocab_file", "device", "backend", "threads")}
-    name = flags.baseline or runtime.source.name
+    name = flags.baseline or os.fspath(runtime.settings.model)
     baseline = load(resolve(Options(model=name, quant="none", dtype="float32", max_context=flags.window, **shared)))
     if baseline.source.manifest:
         raise UserError(f"{name} is converted; name the model that it came from with --baseline")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from treadle.config.adapters import OWN, base_of, named_adapters
+from treadle.config.adapters import ADAPTER_CONFIG, OWN, base_of, named_adapters
 from treadle.config.options import BATCH_SIZE, MEMORY_FRACTION, STEP_TOKENS, ExeMode, Options, PathLike
 from treadle.config.plan import Plan
 from treadle.config.sampling import Sampling
@@ -62,8 +62,12 @@ class Settings(Options):
             logging.getLogger("treadle").warning("not acted on here: %s", ", ".join(self.unused))
 
 
-def resolve(options: Options, uses: Collection[str] = REQUEST_KEYS, to_run: bool = True) -> Settings:
+def resolve(
+    options: Options, uses: Collection[str] = REQUEST_KEYS, to_run: bool = True, picks_adapters: bool = True
+) -> Settings:
     """`uses` names those of REQUEST_KEYS on which the caller acts."""
+    if options.lora and not picks_adapters:
+        raise UserError("this command applies no adapter of --lora; give the adapter's folder as --model")
     device = options.device.replace("auto", "cpu")
     stated = _from_recipe(options, device) if options.recipe is not None or options.set else {}
     stated |= {name: value for name, value in vars(options).items() if value not in (None, "auto")}
@@ -79,6 +83,9 @@ def resolve(options: Options, uses: Collection[str] = REQUEST_KEYS, to_run: bool
     if base := base_of(folder):
         stated |= {"base": base[0], "revision": stated.get("revision", base[1])}
         stated["adapters"][OWN], folder = folder, Path(os.path.expanduser(base[0]))
+    elif os.path.isfile(folder) and os.path.isfile(folder.with_name(ADAPTER_CONFIG)) and not options.lora:
+        # It may well have been merged into the file already.
+        unused.append(f"the adapter in {folder.parent} (--lora applies it)")
     manifest = read_manifest(folder, verify=False)
     if manifest and manifest.engine and to_run:
         stated |= _as_built(folder, manifest, stated)

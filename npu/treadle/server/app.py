@@ -169,7 +169,8 @@ class Api:
 
     def _check_name(self, name: str) -> None:
         if name not in self._config.names:
-            problem = f"this server has the model {self._config.names[0]!r}, not {name!r}"
+            offered = " and ".join(map(repr, [self._config.names[0], *filter(None, self._prompts.adapters)]))
+            problem = f"this server has the model {offered}, not {name!r}"
             raise ApiError(problem, "model", "model_not_found", status=404)
 
     async def _models(self, request: Request) -> Response:

@@ -40,6 +40,11 @@ Adapter = dict[str, Factors]
 def read_adapter(folder: Path) -> Adapter:
     config, adapter, pairs = _read_config(folder), {}, dict[str, dict[str, Tensor]]()
     for name, tensor in _read_tensors(folder).items():
+        if name.endswith(".base_layer.weight"):
+            raise UserError(
+                f"{folder} has its own copy of {name}, which Treadle does not load; if training left that as it was, "
+                "save the adapter with save_embedding_layers=False"
+            )
         if not (match := _FACTOR.fullmatch(name)):
             raise UserError(
                 f"{folder} has the tensor {name}, and Treadle applies only lora_A and lora_B of linear layers"

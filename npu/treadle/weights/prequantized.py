@@ -68,8 +68,10 @@ class Method(abc.ABC):
         floats = (levels.float() - zeros[:, groups]) * scales[:, groups]
         return floats if grouping.order is None else floats[:, grouping.order.argsort()]
 
-    def _ordered(self, files: Files, name: str, width: int, bits: int, size: int) -> Grouping:
+    def _ordered(self, files: Files, name: str, width: int, bits: int, size: int, is_reordered: bool) -> Grouping:
         """`name`, if it is there, has each input's group."""
+        if is_reordered and size < width and name not in files:
+            raise UserError(f"{self.settings.where} groups the inputs by their activations, but there is no {name}")
         usual = torch.arange(width, device="cpu") // size
         if name not in files or torch.equal(stated := files.read(name, (width,)).long(), usual):
             return Grouping(bits, size)
@@ -97,7 +99,8 @@ class Gptq(Method):
     def _grouping(self, files: Files, linear: str, shape: Shape) -> Grouping:
         size = self.settings.values.get("group_size", 128)
         size = shape[1] if size == -1 else min(self.settings.size("group_size", 128), shape[1])
-        return self._ordered(files, f"{linear}.g_idx", shape[1], self.settings.size("bits", 4), size)
+        is_reordered = self.settings.switch("desc_act", False) and not self.settings.switch("static_groups", False)
+        return self._ordered(files, f"{linear}.g_idx", shape[1], self.settings.size("bits", 4), size, is_reordered)
 
     def _unpack(self, files: Files, linear: str, shape: Shape, grouping: Grouping) -> tuple[Tensor, Tensor, Tensor]:
         (rows, width), bits = shape, grouping.bits
@@ -166,7 +169,10 @@ class CompressedTensors(Method):
             words = files.read(packed).shape[-1]
             bits = next((each for each in sizes if -(-shape[1] * each // 32) == words), bits)
         size = min(self._scales(files, linear, shape)[1][1], shape[1])
-        return self._ordered(files, f"{linear}.weight_g_idx", shape[1], bits, size)
+        is_reordered = all(
+            each.values.get("actorder") in (True, "group", "dynamic") for each in _schemes(self.settings)
+        )
+        return self._ordered(files, f"{linear}.weight_g_idx", shape[1], bits, size, is_reordered)
 
     def _unpack(self, files: Files, linear: str, shape: Shape, grouping: Grouping) -> tuple[Tensor, Tensor, Tensor]:
         bits, (scales, (rows, _)) = grouping.bits, self._scales(files, linear, shape)
@@ -193,12 +199,15 @@ def read_method(config: Config) -> Method | None:
     match settings.text("quant_method", "").lower():
         case "gptq":
             _allow(settings, "bits", 2, 4, 8)
-            _allow(settings, "dynamic", None, {})
+            for key in ("dynamic", "is_marlin_format", "rotation", "adapter"):
+                _allow(settings, key, None, False, {})
             _allow(settings, "pack_dtype", None, "int32")
             _gptq_format(settings)
             return Gptq("GPTQ", settings)
         case "awq":
             _allow(settings, "bits", 4)
+            for key in ("dynamic", "rotation", "adapter"):
+                _allow(settings, key, None, {})
             _allow(settings, "version", None, "gemm", "GEMM")
             _allow(settings, "format", None, "gemm")
             _allow(settings, "backend", None, "autoawq", "auto")

@@ -148,6 +148,11 @@ class Tensors:
 
     def dtype(self, name: str) -> torch.dtype:
         if name not in self._entries:
+            if name.replace(".weight", ".qweight") in self._entries:
+                raise UserError(
+                    f"{self._folder} has GPTQ or AWQ weights, but config.json has no quantization_config; "
+                    "copy quantize_config.json there, with a quant_method"
+                )
             raise self._fault(f"{self._folder} lacks the tensor {name}, which its config.json calls for")
         if self._entries[name].dtype not in DTYPES:
             raise self._wrong_dtype(name)
