@@ -9,11 +9,15 @@ import sys
 
 import gguf
 import pytest
+import tokenizers
 import torch
 
 from npu.tests import gguf_files, tiny
 from treadle import LLM, Sampling, UserError
 from treadle.cli import convert, evaluate
+from treadle.config.json_file import Config
+from treadle.text.gguf_vocabulary import tokenizer_files
+from treadle.weights.gguf import names
 from treadle.weights.gguf.header import read_header
 
 IDS = tiny.tokens(40)
@@ -93,6 +97,21 @@ def test_a_split_file(tmp_path):
         LLM(first.rename(tmp_path / "renamed.gguf"))
 
 
+def test_endings_in_capitals(tmp_path):
+    expected = exact(gguf_files.write(tmp_path, {"": "Q8_0"}, split=5, **SMALL))
+    parts = [part.rename(part.with_suffix(".GGUF")) for part in sorted(tmp_path.glob("*.gguf"))]
+    assert torch.equal(exact(parts[1]), expected)
+    assert names.choose("a/b", ["m-q4_0.GGUF", "m-Q8_0.gguf"], "Q4_0.Gguf") == ["m-q4_0.GGUF"]
+
+
+def test_what_is_not_applied_is_named(tmp_path, caplog):
+    file = gguf_files.write(tmp_path, {"": "Q8_0"}, keys={"general.sampling.mirostat": 2}, **SMALL)
+    (tmp_path / "adapter_config.json").write_text("{}")
+    LLM(file)
+    assert "general.sampling.mirostat" in caplog.text
+    assert f"the adapter in {tmp_path}" in caplog.text
+
+
 def test_eval_and_convert(tmp_path, capsys):
     file = gguf_files.write(tmp_path, {"": "Q4_0"}, **SMALL)
     (text := tmp_path / "text").write_text("Some words. " * 9)
@@ -170,3 +189,11 @@ def test_two_ranks_keep_the_formats_that_they_can_cut(tmp_path):
     expected = LLM(tmp_path / "floats", quant="none").logits("Hello")[-1].log_softmax(0)
     assert score["logprob"] == pytest.approx(expected[score["token_id"]].item(), abs=0.05)
     assert re.findall(r"some (\w+) weights load as int8", split.stderr) == ["Q4_K"]
+
+
+def test_kimi_cuts_words_at_capitals_and_keeps_chinese_apart():
+    keys = {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "kimi-k2", "tokenizer.ggml.tokens": ["a"]}
+    tokenizer = tokenizers.Tokenizer.from_str(tokenizer_files(Config(keys, "test"))["tokenizer.json"])
+    pieces = ["Kimi", "你好", "camel", "Case", " it's", " ", "123", "45", ".\n", "/usr", " ", "中文"]
+    text = "".join(pieces)
+    assert [text[start:end] for _, (start, end) in tokenizer.pre_tokenizer.pre_tokenize_str(text)] == pieces

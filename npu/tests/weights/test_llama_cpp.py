@@ -39,6 +39,21 @@ NEMOTRON = EXPERTS | {
 }
 NEMOTRON |= {"n_shared_experts": 1, "norm_topk_prob": True, "n_group": 1, "layer_norm_epsilon": 1e-5}
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+LATENT = {"q_lora_rank": 32, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "v_head_dim": 32, "head_dim": None}
+SPARSE = EXPERTS | LATENT | {"index_topk": 25, "index_head_dim": 32, "n_shared_experts": 1, "norm_topk_prob": True}
+SPARSE |= {"scoring_func": "sigmoid"}
+
+
+def pack_experts(tensors):
+    """DeepSeek-V4's are published in MXFP4, and the converter takes no others."""
+    generator = torch.Generator().manual_seed(0)
+    for name in [name for name in tensors if ".experts." in name]:
+        rows, columns = tensors[name].shape
+        tensors[name] = torch.randint(-128, 128, (rows, columns // 2), generator=generator, dtype=torch.int8)
+        exponents = torch.randint(121, 123, (rows, columns // 32), generator=generator, dtype=torch.uint8)
+        tensors[name.replace(".weight", ".scale")] = exponents
+
+
 # What GGUF has no key for is set to what llama.cpp takes it to be.
 MODELS = {
     "llama": {"rope_scaling": {"rope_type": "llama3", **LLAMA3}},
@@ -75,9 +90,7 @@ MODELS = {
         "block_ffn_dim_multiplier": 1.0,
     },
     "glm4_moe": EXPERTS | {"n_shared_experts": 1, "first_k_dense_replace": 1, "partial_rotary_factor": 0.5},
-    "deepseek_v3": EXPERTS
-    | {"q_lora_rank": 32, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "v_head_dim": 32, "head_dim": None}
-    | {"norm_topk_prob": True, "routed_scaling_factor": 2.5, "scoring_func": "sigmoid"},
+    "deepseek_v3": EXPERTS | LATENT | {"norm_topk_prob": True, "routed_scaling_factor": 2.5, "scoring_func": "sigmoid"},
     "gemma4_text": EXPERTS
     | {"global_head_dim": 64, "hidden_size_per_layer_input": 32, "rope_theta": None, "vocab_size": 257}
     | {
@@ -99,25 +112,53 @@ MODELS = {
         "moe_latent_size": None,
     },
     "minimax_m2": {"rotary_dim": 16},
+    "deepseek_v32": SPARSE,
+    "glm_moe_dsa": SPARSE | {"indexer_types": ["full", "shared", "full"]},
+    "deepseek_v4": EXPERTS
+    | {"q_lora_rank": 32, "o_lora_rank": 32, "index_head_dim": 32, "compress_rate_hca": 128, "edit": pack_experts}
+    | {"n_routed_experts": 2, "n_shared_experts": 1, "routed_scaling_factor": 1.3, "norm_topk_prob": True}
+    | {"hc_sinkhorn_iters": 7, "hc_eps": 1e-5, "intermediate_size": 32, "scoring_func": "sqrtsoftplus"},
+    "kimi_linear": EXPERTS
+    | LATENT
+    | {"q_lora_rank": None, "num_shared_experts": 1, "first_k_dense_replace": 1}
+    | {"moe_router_activation_func": "sigmoid"}
+    | {"linear_attn_config": {"full_attn_layers": [2], "num_heads": 6, "head_dim": 32, "short_conv_kernel_size": 3}},
+    "grok-1": {"attn_logit_softcapping": 3.0, "num_local_experts": 4},
+    "hy_v3": EXPERTS | {"mlp_bias": False, "router_scaling_factor": 1.7},
+    "step3p5": EXPERTS
+    | {"rope_theta": [5000.0, 100.0], "num_attention_groups": 2, "share_expert_dim": 64, "norm_expert_weight": True},
 }
 # The converter knows a tokenizer by a checksum, so it is told what the tests' own is.
 CONVERT = """
-import json, pathlib, sys, traceback
+import json, pathlib, re, sys, traceback
 import conversion, gguf
 from conversion.base import ModelBase, TextModel, ModelType, get_model_architecture
 TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
+# It takes Grok-1 only under xAI's own names.
+GROK = {
+    "model.layers": "transformer.decoder_layer", "model.norm": "transformer.rms_norm", "scale": "weight",
+    "pre_attn_norm": "rms_norm", "post_attn_norm": "rms_norm_1", "pre_moe_norm": "rms_norm_2",
+    "post_moe_norm": "rms_norm_3", "attn": "multi_head_attention", "q_proj": "query", "k_proj": "key",
+    "v_proj": "value", "o_proj": "linear", "moe_block.gate": "router", "moe_block.experts": "moe",
+}
+def as_xai(name):
+    return re.sub("|".join(GROK), lambda match: GROK[match[0]], name)
 for folder in map(pathlib.Path, sys.argv[1:]):
     for kind in ("ALL_F32", "MOSTLY_Q8_0"):
         try:
             config = ModelBase.load_hparams(folder, False)
+            config |= {"architectures": ["GrokForCausalLM"]} if folder.name == "grok-1" else {}
             own = conversion.get_model_class(get_model_architecture(config, ModelType.TEXT))
             own.set_vocab, own.no_mtp = TextModel._set_vocab_gpt2, True
-            # transformers would give a dense model the keys of experts.
-            stated = json.loads((folder / "config.json").read_text()) if folder.name == "dense" else None
+            # transformers would give a dense model the keys of experts, and Step others than it is published with.
+            stated = json.loads((folder / "config.json").read_text()) if folder.name in ("dense", "step3p5") else None
             model = own(folder, gguf.LlamaFileType[kind], folder / f"{kind}.gguf", eager=True, hparams=stated)
-            count = model.find_hparam(["num_local_experts", "num_experts", "n_routed_experts"], True)
-            if count and kind != "ALL_F32":  # All experts run, or rounding would change which do.
-                model.hparams |= {"num_experts_per_tok": count, "top_k_experts": count}
+            if folder.name == "grok-1":
+                model.model_tensors = {as_xai(name): each for name, each in model.model_tensors.items()}
+            count = model.find_hparam(["num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"], True)
+            if count and kind != "ALL_F32":  # All experts and keys are chosen, or rounding would change which.
+                model.hparams |= dict.fromkeys(["num_experts_per_tok", "top_k_experts", "moe_top_k"], count)
+                model.hparams |= {"index_topk": 512}
                 model.hparams |= {"topk_group": config["n_group"]} if "n_group" in config else {}
             model.write()
         except Exception:
@@ -136,6 +177,12 @@ def test_a_real_vocabulary(tmp_path, name):
     assert len(texts) > 40
     assert [tokenizer.encode(text, add_special_tokens=False) for text in texts] == expected
     assert [tokenizer.decode(ids) for ids in expected] == texts
+
+
+def test_gemma_4_stops_where_a_tool_answers():
+    keys = read_header(SOURCE / "models/ggml-vocab-gemma-4.gguf").keys
+    ends = json.loads(tokenizer_files(keys)["generation_config.json"])["eos_token_id"]
+    assert {keys.values["tokenizer.ggml.tokens"][each] for each in ends} == {"<eos>", "<turn|>", "<|tool_response>"}
 
 
 @pytest.fixture(scope="module")
@@ -158,7 +205,7 @@ def converted(tmp_path_factory):
 @pytest.mark.parametrize("family", MODELS)
 def test_a_converted_family_gives_the_logits_of_its_source(converted, family, monkeypatch, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(converted))
-    folder, ids = converted / family, [each % 257 for each in tiny.tokens(60)]
+    folder, ids = converted / family, [each % 257 for each in tiny.tokens(150)]
     assert not (folder / "error").exists(), (folder / "error").read_text()
     source, whole, rounded = (
         LLM(folder / each, quant="none", dtype="float32").logits(ids)

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import json
+import logging
 import os
 import shutil
 import tempfile
@@ -11,15 +12,17 @@ from pathlib import Path
 import xxhash
 
 from treadle.config.json_file import Config
-from treadle.text.gguf_vocabulary import tokenizer_files
+from treadle.text.gguf_vocabulary import tokenizer_files, unused_sampling
 from treadle.weights.gguf.header import Header
 
-_VERSION = 1
+_VERSION = 2
 """Raise it whenever the same keys would give other tokenizer files."""
 
 
 def small_files(header: Header, config: Config) -> Path:
     """The folder is named by what it was made from, so it is never stale. With no cache it is made anew each time."""
+    if unused := unused_sampling(header.keys):
+        logging.getLogger("treadle").warning("not acted on in %s: %s", header.path, ", ".join(unused))
     config_text = json.dumps(config.values)
     name = f"v{_VERSION}-{xxhash.xxh3_128_hexdigest((header.digest + config_text).encode())}"
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "treadle", "gguf")

@@ -12,7 +12,7 @@ _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _ENDINGS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_UPPER, _LOWER = r"\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}", r"\p{Ll}\p{Lm}\p{Lo}\p{M}"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
 _IDEOGRAPHS = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
@@ -22,9 +22,10 @@ def _words(digits: str, letters: str = r"\p{L}") -> str:
     return rf"{_ENDINGS}|{_LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
 
 
-def _cased_words(digits: str, ending: str = "") -> str:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
-    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+def _cased_words(digits: str, ending: str = "", after_signs: str = "/", limit: str = "") -> str:
+    upper, lower = f"[{_UPPER}{limit}]", f"[{_LOWER}{limit}]"
+    words = f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_signs}]*|{_SPACES}"
 
 
 # By the names in `tokenizer.ggml.pre`, the patterns that cut a text in turn.
@@ -36,6 +37,7 @@ _PATTERNS = {
     "qwen35": [_words(_DIGIT, r"\p{L}\p{M}")],
     "tekken pixtral": [_cased_words(_DIGIT)],
     "gpt-4o llama4 minimax-m2": [_cased_words(_DIGITS, f"{_ENDINGS}?")],
+    "kimi-k2": [r"\p{Han}+|" + _cased_words(_DIGITS, f"{_ENDINGS}?", after_signs="", limit=r"&&[^\p{Han}]")],
     "deepseek-coder": [r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _IDEOGRAPHS, _DIGIT],
     "deepseek-llm": [
         r"[\r\n]",
@@ -45,7 +47,7 @@ _PATTERNS = {
         _IDEOGRAPHS,
         r"\p{N}+",
     ],
-    "deepseek-v3 hunyuan-dense": [
+    "deepseek-v3 hunyuan-dense joyai-llm": [
         _DIGITS,
         "[\u4e00-\u9fa5\u3040-\u30ff]+",
         rf"[!-/:-@\[-`{{-~][A-Za-z]+|[^\r\n\p{{L}}\p{{P}}\p{{S}}]?[\p{{L}}\p{{M}}]+"
@@ -53,12 +55,13 @@ _PATTERNS = {
     ],
 }
 _SPLITS = {name: patterns for names, patterns in _PATTERNS.items() for name in names.split()}
-# These start with a BOS unless the file says otherwise. They and GLM's take a word whole if it is a token.
+# These start with a BOS unless the file says otherwise. They, GLM's and Kimi's take a word whole if it is a token.
 _LIKE_LLAMA3 = "llama3", "llama-v3", "llama-bpe", "falcon3", "lfm2", "tekken", "pixtral"
 # A file has room for few end tokens, so these are known by their spelling.
 _END_TOKENS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<|return|>"),
-    *("<|call|>", "<end_of_turn>", "<turn|>", "<eos>", "<|user|>", "<|observation|>"),
+    *("<|call|>", "<end_of_turn>", "<turn|>", "<eos>", "<|user|>", "<|observation|>", "[EOT]", "[EOS]"),
+    *("<|tool_response>", "[e~[", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
 )
 _SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
 _SAMPLING |= {name: name for name in ("top_k", "top_p", "min_p")}
@@ -104,6 +107,12 @@ def tokenizer_files(keys: Config) -> dict[str, str]:
     return {name: json.dumps(content) for name, content in files.items()}
 
 
+def unused_sampling(keys: Config) -> list[str]:
+    """The file's defaults for sampling that Treadle has no setting for."""
+    stated = (key for key in keys if key.startswith("general.sampling.") and keys.values[key])
+    return [key for key in stated if key.removeprefix("general.sampling.") not in _SAMPLING]
+
+
 def _spelt_ends(ids: dict[str, int], kinds: list[int]) -> set[int]:
     spelt = {token for token in _END_TOKENS if token in ids and kinds[ids[token]] != _NORMAL}
     spelt |= {"<end_of_turn>"} & ids.keys()  # Early files of Gemma call it a normal token.
@@ -135,7 +144,7 @@ def _byte_level(keys: Config, ids: dict[str, int], pre: str) -> dict[str, Any]:
         raise UserError(f"{keys.where} has {problem}; Treadle knows {', '.join(sorted(_SPLITS))}")
     to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     cuts = [{"type": "Split", "pattern": {"Regex": p}, "behavior": "Isolated", "invert": False} for p in _SPLITS[pre]]
-    takes_whole = pre in (*_LIKE_LLAMA3, "glm4", "glm5")
+    takes_whole = pre in (*_LIKE_LLAMA3, "glm4", "glm5", "kimi-k2")
     return {
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*cuts, to_bytes]},
         "model": {"type": "BPE", "vocab": ids, "merges": _stated_merges(keys, ids), "ignore_merges": takes_whole},

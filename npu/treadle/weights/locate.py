@@ -25,11 +25,11 @@ def locate_gguf(model: str | os.PathLike[str], revision: str | None) -> Path | N
     if os.path.exists(path):
         return None
     if not (tag and "/" in repository and is_hub_name(repository)):
-        if name.endswith(".gguf"):
+        if name.lower().endswith(".gguf"):
             raise UserError(f"there is no file {name!r}; one on the hub is named as owner/repo:Q4_K_M")
         return None
     snapshot = cached_snapshot(repository, revision)
-    cached = [str(file.relative_to(snapshot)) for file in snapshot.rglob("*.gguf") if file.exists()]
+    cached = [str(file.relative_to(snapshot)) for file in snapshot.rglob("*") if file.exists()]
     if names.tagged(cached, tag) and set(parts := names.choose(repository, cached, tag)) <= set(cached):
         return snapshot / parts[0]
     from treadle.weights.download import download_gguf  # As in `locate`.
@@ -42,7 +42,7 @@ def _is_gguf(path: Path) -> bool:
     with contextlib.suppress(OSError), path.open("rb") as file:
         if file.read(4) == b"GGUF":
             return True
-    return path.suffix == ".gguf"
+    return path.suffix.lower() == ".gguf"
 
 
 def locate(

@@ -26,7 +26,7 @@ class Keys:
 
     def __init__(self, header: Header, name: str, factors: Callable[[str], list[float]]) -> None:
         """`factors` reads a tensor of RoPE's."""
-        self.factors = factors
+        self.architecture, self.factors = name, factors
         own = {key.removeprefix(f"{name}."): v for key, v in header.keys.values.items() if key.startswith(f"{name}.")}
         self.tensors, self._own = header.tensors, Config(own, f"{header.path}: {name}")
         self.unread = {key for key, value in own.items() if value or value is False} - {*_WITHOUT_EFFECT}
@@ -49,6 +49,10 @@ class Keys:
         self.unread.discard(key)
         return self._own.items(key, int) or [self._own.size(key)]
 
+    def numbers(self, key: str) -> list[float]:
+        self.unread.discard(key)
+        return self._own.items(key, float)
+
     def has(self, ending: str) -> bool:
         """Whether any layer has such a tensor."""
         return any(name.endswith(ending) for name in self.tensors)
@@ -61,7 +65,8 @@ class Keys:
 
     @property
     def head_dim(self) -> int:
-        return self.size("attention.key_length", self.size("embedding_length") // self.size("attention.head_count"))
+        heads = max(1, *self.of_layers("attention.head_count"))
+        return self.size("attention.key_length", self.size("embedding_length") // heads)
 
 
 def rope_settings(keys: Keys) -> Values:
@@ -84,7 +89,7 @@ def rope_settings(keys: Keys) -> Values:
         if strength := keys.number("rope.scaling.yarn_log_multiplier", 0):
             scaling |= {"mscale": 1, "mscale_all_dim": strength}
         # gpt-oss does not round the bounds of its blend, and its first files have no key that says so.
-        scaling.setdefault("truncate", "blk.0.attn_sinks.weight" not in keys.tensors)
+        scaling.setdefault("truncate", keys.architecture != "gpt-oss")
     else:
         scaling |= {"rope_type": "default"} if kind == "none" or factor == 1 else {"rope_type": kind, "factor": factor}
     return values | {"rope_scaling": scaling}

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from treadle_common.errors import UserError
 
-_PART = re.compile(r"-\d{5}-of-(?!00000)(\d{5})(?=\.gguf$)")
+_PART = re.compile(r"-\d{5}-of-(?!00000)(\d{5})(?=\.gguf$)", re.IGNORECASE)
 
 
 def part_names(name: str) -> list[str]:
@@ -16,12 +16,13 @@ def part_names(name: str) -> list[str]:
 
 def models_among(files: Iterable[str]) -> list[str]:
     """The first part of each, without the encoders of images and sound."""
-    return sorted({part_names(file)[0] for file in files if file.endswith(".gguf") and "mmproj" not in file.lower()})
+    models = (file for file in files if file.lower().endswith(".gguf") and "mmproj" not in file.lower())
+    return sorted({part_names(file)[0] for file in models})
 
 
 def tagged(files: Iterable[str], tag: str) -> list[str]:
     """The models whose name ends in the tag, or is the tag. One that lies in no folder and is not split comes first."""
-    ending = re.compile(rf"(?i)(^|[-._/]){re.escape(tag.removesuffix('.gguf'))}\.gguf$")
+    ending = re.compile(rf"(?i)(^|[-._/]){re.escape(tag.lower().removesuffix('.gguf'))}\.gguf$")
     found = [file for file in models_among(files) if file == tag or ending.search(_PART.sub("", file))]
     return sorted(found, key=len)
 

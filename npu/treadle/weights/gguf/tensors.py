@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-import gguf
 import torch
 from torch import Tensor
 
@@ -13,25 +12,19 @@ from treadle.weights.formats import Int8Weight, Kept, Weight
 from treadle.weights.formats.blocks import GGUF_FORMATS, dequantize
 from treadle.weights.gguf.architectures import ARCHITECTURES, architecture_of, read_config
 from treadle.weights.gguf.header import Entry, Header
+from treadle.weights.gguf.spellings import Spellings
 from treadle.weights.tensors import DTYPES, Tensors, map_bytes
 from treadle_common.errors import UserError
 
 _FLOATS = "F32", "BF16", "F16"
-_EXPERT = re.compile(r"\w+\.layers\.(?P<layer>\d+)\.(\w+\.)?experts\.(?P<index>\d+)\.(?P<part>\w+)\.(?P<kind>\w+)")
+_EXPERT = re.compile(r"(\w+\.)?layers\.(?P<layer>\d+)\.(\w+\.)?experts\.(?P<index>\d+)\.(?P<part>\w+)\.(?P<kind>\w+)")
 _GRANITE = re.compile(r"model\.layers\.(\d+)\.(block_sparse_moe|shared_mlp)\.(input|output)_linear\.weight")
 _PARTS = {"w1": "gate", "w3": "up", "w2": "down", "input": "gate up", "output": "down"}
+_PARTS |= {"linear": "gate", "linear_v": "up", "linear_1": "down"}
 _PARTS |= {f"{part}_proj": part for part in ("gate", "up", "down")}
 _QKVZ = ".in_proj_qkvz.weight"
 # What newer files of Qwen3.5 hold one after the other.
 _JOINED = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
-# To the names that the `gguf` package maps.
-_RESPELT = {
-    r"\.dt_bias$": ".dt_proj.bias",
-    r"\.e_score_correction_bias$": ".e_score_correction.bias",
-    r"\.(sinks|layer_scalar)$": r".\1.weight",
-    r"^model\.layers\.(\d+)\.router\.scale$": r"blk.\1.ffn_gate_inp.scale",
-    r"^model\.layers\.(\d+)\.router\.per_expert_scale$": r"blk.\1.ffn_down_exps.scale",
-}
 
 
 class GgufTensors(Tensors):
@@ -42,8 +35,7 @@ class GgufTensors(Tensors):
         self.config = read_config(header, self._factors)
         self._header = replace(header, tensors=dict(self._unjoined(header)))
         self._architecture = ARCHITECTURES[name := architecture_of(header)]
-        (known,) = (each for each, own in gguf.MODEL_ARCH_NAMES.items() if own == name)
-        self._names = gguf.get_tensor_name_map(known, self.config.size("num_hidden_layers"))
+        self._spellings = Spellings(name, self.config.size("num_hidden_layers"))
 
     def __contains__(self, name: str) -> bool:
         return all(each in self._header.tensors for each in self._stored_names(name))
@@ -59,12 +51,15 @@ class GgufTensors(Tensors):
     def check_all_used(self, names: Iterable[str]) -> None:
         """A tensor that the model has no place for means other arithmetic.
 
-        An MTP layer can be left out, and so can the keys and values of a layer that reads another's cache.
+        An MTP layer can be left out, and so can what a layer would need if it did not share another's cache or
+        indexer.
         """
         used = self._claimed | {each for name in names for each in self._stored_names(name)}
         layers, sharing = self.config.size("num_hidden_layers"), self.config.size("num_kv_shared_layers", 0, least=0)
         for name in self._header.tensors.keys() - used:
             layer = re.match(r"blk\.(\d{1,9})\.(attn_[kv][._])?", name)
+            if ".indexer." in name and self._architecture.model_type == "glm_moe_dsa":
+                continue
             if not (layer and int(layer[1]) >= layers - sharing * bool(layer[2])):
                 model_type = self.config.text("model_type")
                 raise UserError(f"{self._header.path} has the tensor {name}, which Treadle's {model_type} does not use")
@@ -130,12 +125,12 @@ class GgufTensors(Tensors):
             part = _PARTS[expert["part"]]
             own, joined = (f"blk.{expert['layer']}.ffn_{each}_exps.{expert['kind']}" for each in (part, "gate_up"))
             return [joined if part != "down" and joined in self._header.tensors else own]
-        for pattern, replacement in _RESPELT.items():
-            name = re.sub(pattern, replacement, name)
-        return [self._names.get_name(name, try_suffixes=(".weight", ".bias")) or name]
+        return [self._spellings.stored(name)]
 
     def _is_split_by_head(self, name: str) -> bool:
-        return name.endswith(".kv_b_proj.weight") and "blk.0.attn_k_b.weight" in self._header.tensors
+        return (
+            name.endswith(".kv_b_proj.weight") and f"blk.{name.split('.')[2]}.attn_k_b.weight" in self._header.tensors
+        )
 
     def _entries_of(self, name: str, shape: tuple[int, ...]) -> list[Entry]:
         names = self._stored_names(name)
@@ -175,6 +170,8 @@ class GgufTensors(Tensors):
     def _decoded(self, entry: Entry) -> Tensor:
         if entry.type in _FLOATS:
             return self._bytes(entry).view(DTYPES[entry.type])
+        if entry.type == "I32":  # A table of experts' numbers.
+            return self._bytes(entry).clone().view(torch.int32).float()
         try:
             return dequantize(self._bytes(entry), entry.type)
         except NotImplementedError as error:
