@@ -21,7 +21,7 @@ constants:
   HALF: 32 # Values of a group that share an int4 scale, and the bytes of a group's int4 values.
   INT4_GROUP_BYTES: 544 # sizeof(Int4Group)
   BLOCK: 32 # Weights of a row that other programs' formats store together.
-  INPUT_BLOCKS_BYTES: 104 # Of the two InputBlocks that a group of inputs makes.
+  INPUT_BLOCKS_BYTES: 272 # Of the InputBlocks that a group of inputs makes: two of bytes, and two of shorts.
   RANK_STEP: 4 # An adapter's rank is padded to a multiple of this.
   MOST_HEAD_DIM: 512 # Kernels keep a head's values on the stack.
   MOST_KEY_DIM: 1024 # And its keys.

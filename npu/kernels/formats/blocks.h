@@ -11,13 +11,13 @@ namespace treadle {
 constexpr int kBlockQuads = kBlock / kQuad, kBlockRuns = kBlock / kRun, kRunQuads = kRun / kQuad;
 constexpr uint32_t kEachByte = 0x01010101, kNibbles = 15 * kEachByte;
 
-// Each run has its own scale, so that an outlier coarsens only 15 neighbours.
+// Each run has its own scale, so that an outlier coarsens only 15 neighbours. A row of inputs is its blocks as bytes
+// and then, for sets without kWideQuads, the same blocks as shorts, with each quad in the order 0, 2, 1, 3.
+template <typename T>
 struct InputBlock {
-  int8_t values[kBlock];
+  T values[kBlock];
   float scales[kBlockRuns];
-  // kRounder less kWeightBias times the run's sum. With a dot product added to its bits, it is still a float.
-  float starts[kBlockRuns];
-  float minus_total;  // Of the block, as rounded. It meets the mins.
+  float minus_totals[kBlockRuns], minus_total;  // Of each run and of the block, as rounded. They meet biases and mins.
 };
 
 // One block of a panel. Below 8 bits, four words have the low nibbles of both runs, and the others the remaining bits.
@@ -54,7 +54,8 @@ struct Levels {
 template <int kCount, int kStoredBits, int kLevelBias, bool kMins = false>
 struct Span {
   static constexpr int kBlocks = kCount, kBits = kStoredBits, kBias = kLevelBias;  // The last two of what Quad gives.
-  static constexpr bool kHasMins = kMins;
+  static constexpr bool kHasMins = kMins, kIsUnpacked = false;
+  static constexpr int kScales = 1;  // In a block: one, or one for each run.
 
   Levels<kStoredBits> levels[kBlocks];
 
@@ -148,7 +149,7 @@ struct KQuant : Span<8, kStoredBits, 0, true> {
 };
 
 struct Q6K : Span<8, 6, 32> {
-  static constexpr int kSourceBytes = 210;
+  static constexpr int kSourceBytes = 210, kScales = kBlockRuns;
   int8_t factors[8][kPanel][kBlockRuns];
   Half units[kPanel];
 
@@ -236,6 +237,6 @@ void WithSpan(BlockFormat format, Body body) {
   // clang-format on
 }
 
-static_assert(sizeof(InputBlock) * kGroup / kBlock == kInputBlocksBytes);
+static_assert((sizeof(InputBlock<int8_t>) + sizeof(InputBlock<int16_t>)) * kGroup / kBlock == kInputBlocksBytes);
 
 }  // namespace treadle

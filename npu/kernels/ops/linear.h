@@ -4,6 +4,8 @@
 // order of its inputs, so the tile's shape never shows in the bits.
 #pragma once
 
+#include <vector>
+
 #include "npu/kernels/ops/accumulate.h"
 #include "npu/kernels/ops/epilogue.h"
 #include "npu/kernels/threads/team.h"
@@ -33,11 +35,21 @@ struct Lookahead {
 constexpr int kLinesAhead = kWideQuads ? 64 : 16, kFetchLocality = kWideQuads ? 2 : 0;
 
 // A streaming tile fetches a line for each line that it uses, this many bytes on: kLinesAhead in the same panel or,
-// near its end, in the panel that takes its place in the next block.
-template <typename Weights>
+// near its end, in the panel that takes its place in the next block. It adds kReach steps if it reads so far ahead.
+template <typename Step, int kReach = 0>
 TREADLE_INLINE int64_t FetchDistance(int64_t step, int64_t steps, int64_t panel_bytes) {
-  constexpr int64_t kBytes = sizeof(Weights), kStepsAhead = CeilDiv(kLinesAhead * kCacheLine, kBytes);
+  constexpr int64_t kBytes = sizeof(Step), kStepsAhead = CeilDiv(kLinesAhead * kCacheLine, kBytes) + kReach;
   return kStepsAhead * kBytes + (step + kStepsAhead < steps ? 0 : kBlockPanels * panel_bytes - steps * kBytes);
+}
+
+// The thread's own, for weights that it unpacks.
+inline char* Scratch(int64_t bytes) {
+  struct alignas(kCacheLine) Line {
+    char bytes[kCacheLine];
+  };
+  static thread_local std::vector<Line> lines;
+  lines.resize(std::max<int64_t>(lines.size(), CeilDiv(bytes, kCacheLine)));
+  return lines.data()->bytes;
 }
 
 // Rows [begin, end) of the output, and the block of panels that starts at `panel`.
@@ -45,7 +57,7 @@ struct Block {
   int64_t begin, end, panel;
   const int32_t* sources;  // Of each row's input, or null for the row itself.
   const char* weights;
-  const char *next, *next_end;  // The weights that the thread is likely to need after these.
+  const char *next = nullptr, *next_end = nullptr;  // The weights that the thread is likely to need after these.
 };
 
 template <bool kStreams, int kRows, int kPanels, typename Product>
@@ -77,8 +89,7 @@ void MultiplyTiles(const Product& product, const Block& block, const LinearOutpu
 }
 
 template <typename Product>
-void MultiplyBlock(const Product& product, const char* matrix, Block block, const LinearOutput& output) {
-  block.weights = matrix + block.panel * product.PanelBytes();
+void MultiplyBlock(const Product& product, Block block, const LinearOutput& output) {
   block.next = block.weights + kBlockPanels * product.PanelBytes();
   block.next_end = block.next + kBlockPanels * product.PanelBytes();
   if (block.end - block.begin > kStreamingRows) return product.MultiplyMany(block, output);
@@ -97,34 +108,49 @@ inline void FetchWhileWaiting(const Team& team, const char* weights) {
   }
 }
 
-// The body of the linear kernels.
+// Rows [begin, end) of the output, which all meet the same matrix.
+struct Band {
+  int64_t matrix, begin, end;
+};
+
+// The body of the linear kernels. A task is a block of panels for a band of rows.
 template <typename Product, typename Args>
 void Multiply(const Product& product, const void* weight, const Args& args, Team& team) {
-  const LinearOutput output = {args.bias, args.scale, args.epilogue, args.out, args.width, args.width};
-  const char* matrices = static_cast<const char*>(weight);
-  const int64_t rows = *args.rows, blocks = args.panels / kBlockPanels;
-  const auto block = [&](int64_t task, int64_t begin, int64_t end) {
-    return Block{begin, end, task % blocks * kBlockPanels, args.sources, nullptr, nullptr, nullptr};
-  };
-  if (args.bands) {
-    return team.ForEach(args.bands[0] * blocks, [&](int64_t task) {
-      const int32_t* band = args.bands + 3 * (1 + task / blocks);
-      LinearOutput own = output;
-      if (own.bias) own.bias += band[0] * args.panels * kPanel;
-      MultiplyBlock(product, matrices + band[0] * args.panels * product.PanelBytes(), block(task, band[1], band[2]),
-                    own);
-    });
-  }
   // A band of inputs stays in the second-level cache while the weights stream past it.
   constexpr int64_t kBandBytes = 192 << 10;
   const int64_t band_tiles = std::clamp<int64_t>(kBandBytes / (product.RowBytes() * kTileRows), 4, 24);
-  const int64_t tiles = CeilDiv(rows, kTileRows), bands = CeilDiv(tiles, band_tiles), tasks = bands * blocks;
-  if (tasks > 1)
-    FetchWhileWaiting(team, matrices + team.FirstTask(tasks) % blocks * kBlockPanels * product.PanelBytes());
+  const int64_t rows = *args.rows, tiles = CeilDiv(rows, kTileRows);
+  const int64_t bands = args.bands ? args.bands[0] : CeilDiv(tiles, band_tiles);
+  const auto band_of = [&](int64_t index) -> Band {
+    if (args.bands) {
+      const int32_t* entry = args.bands + 3 * (1 + index);
+      return {entry[0], entry[1], entry[2]};
+    }
+    return {0, tiles * index / bands * kTileRows, std::min(tiles * (index + 1) / bands * kTileRows, rows)};
+  };
+
+  // A lone row may take more panels at once, if that leaves every thread some tasks.
+  constexpr int kLone = Product::kLoneRowPanels;
+  static_assert(kLone <= 2 * kBlockPanels, "what is left over must be one block");
+  const bool are_lone = bands && band_of(bands - 1).end == bands;
+  const bool is_wider = kLone > kBlockPanels && are_lone && bands * args.panels >= 4 * kLone * team.size();
+  const int64_t panels = is_wider ? kLone : kBlockPanels, blocks = CeilDiv(args.panels, panels), tasks = bands * blocks;
+
+  const auto block_of = [&](const Band& band, int64_t task) {
+    const int64_t panel = task % blocks * panels, offset = (band.matrix * args.panels + panel) * product.PanelBytes();
+    return Block{band.begin, band.end, panel, args.sources, static_cast<const char*>(weight) + offset};
+  };
+  if (const int64_t first = team.FirstTask(tasks); tasks > 1 && first < tasks) {
+    FetchWhileWaiting(team, block_of(band_of(first / blocks), first).weights);
+  }
   team.ForEach(tasks, [&](int64_t task) {
-    const int64_t band = task / blocks;
-    const int64_t begin = tiles * band / bands * kTileRows, end = tiles * (band + 1) / bands * kTileRows;
-    MultiplyBlock(product, matrices, block(task, begin, std::min(end, rows)), output);
+    const Band band = band_of(task / blocks);
+    const float* bias = args.bias ? args.bias + band.matrix * args.panels * kPanel : nullptr;
+    const LinearOutput output = {bias, args.scale, args.epilogue, args.out, args.width, args.width};
+    const Block block = block_of(band, task);
+    if (!is_wider || block.panel + kLone > args.panels) return MultiplyBlock(product, block, output);
+    Lookahead none = {};
+    MultiplyTile<true, 1, kLone>(product, block, block.begin, 0, none, output);
   });
 }
 

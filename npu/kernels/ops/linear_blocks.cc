@@ -1,6 +1,4 @@
 // Products with the weights of other programs, from their own levels and scales, and the inputs that meet them.
-#include <vector>
-
 #include "npu/kernels/formats/blocks.h"
 #include "npu/kernels/formats/rotation.h"
 #include "npu/kernels/ops/linear.h"
@@ -9,98 +7,133 @@
 namespace treadle {
 namespace {
 
-// A block, spread out once for many rows. Where sums are wide, all formats become one of two.
-template <int kLevelBits, int kLevelBias, bool kMins>
-struct UnpackedBlock {
-  static constexpr int kBlocks = 1, kBits = kLevelBits, kBias = kLevelBias;
-  static constexpr bool kHasMins = kMins;
+// How a format's levels meet the inputs. Without kWideQuads whole bytes would saturate, so they go as pairs of shorts.
+template <int kBits>
+struct Operands {
+  static constexpr bool kInPairs = !kWideQuads && kBits == 8;
+  static constexpr int kFlipped = kSignedWeights && kBits == 8 ? kWeightBias : 0;
+  static constexpr int kRunSteps = kInPairs ? 2 * kRunQuads : kRunQuads, kSteps = kBlockRuns * kRunSteps;
+  using Input = InputBlock<std::conditional_t<kInPairs, int16_t, int8_t>>;
 
-  BitVec quads[kBlockQuads][kPanelVectors];
-  Vec floats[kBlockRuns + kHasMins][kPanelVectors];
+  template <typename Weights>
+  static TREADLE_INLINE BitVec Of(const Weights& weights, int block, int step, int v) {
+    if constexpr (Weights::kIsUnpacked) {
+      return weights.operands[step][v];
+    } else if constexpr (kInPairs) {
+      const ShortVec quad = (ShortVec)weights.Quad(block, step / 2, v);
+      return (BitVec)(step % 2 ? quad >> 8 : quad & 255);
+    } else {
+      return weights.Quad(block, step, v) ^ kFlipped * kEachByte;
+    }
+  }
+
+  // A run's dot products. In 16 bits, four quads of 5-bit levels can be added up, or two of 6-bit ones.
+  template <int kRows, int kVectors, typename Operand, typename Values>
+  static TREADLE_INLINE void MultiplyRun(Operand operand, Values values, int run, IntVec (&dots)[kRows][kVectors]) {
+    constexpr bool kIsWide = kWideQuads || kInPairs;
+    constexpr int kSummed = !kIsWide && kBits == 6 ? 2 : kRunSteps;
+    IntVec partial[kRows][kVectors];
+    TREADLE_UNROLL
+    for (int step = 0; step < kRunSteps; ++step) {
+      BitVec levels[kVectors];
+      TREADLE_UNROLL
+      for (int v = 0; v < kVectors; ++v) levels[v] = operand(run * kRunSteps + step, v);
+      TREADLE_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const IntVec x = SplatInt(Read<int32_t>(values(r) + (run * kRunSteps + step) * kBlock / kSteps));
+        TREADLE_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          IntVec& sum = partial[r][v];
+          if (step % kSummed == 0) sum = IntVec{};
+          sum = kInPairs ? AddPairs(sum, (IntVec)levels[v], x) : AddQuads(sum, levels[v], x);
+          if ((step + 1) % kSummed) continue;
+          dots[r][v] = kIsWide ? sum : AddPairs(step < kSummed ? IntVec{} : dots[r][v], sum, SplatInt(0x10001));
+        }
+      }
+    }
+  }
+};
+
+// A block, spread out once for many rows. Formats that then look alike share their tiles.
+template <int kLevelBits, int kLevelBias, int kScaleCount, bool kMins>
+struct UnpackedBlock {
+  static constexpr int kBlocks = 1, kBits = kLevelBits, kBias = kLevelBias, kScales = kScaleCount;
+  static constexpr bool kHasMins = kMins, kIsUnpacked = true;
+
+  BitVec operands[Operands<kBits>::kSteps][kPanelVectors];
+  Vec floats[kScales + kHasMins][kPanelVectors];
 
   template <typename Packed>
   TREADLE_INLINE void Set(const Packed* __restrict from, int block) {
     for (int v = 0; v < kPanelVectors; ++v) {
       TREADLE_UNROLL
-      for (int quad = 0; quad < kBlockQuads; ++quad) {
-        quads[quad][v] = from->Quad(block, quad, v) + (kBias - Packed::kBias) * kEachByte;
+      for (int step = 0; step < Operands<kBits>::kSteps; ++step) {
+        operands[step][v] = Operands<kBits>::Of(*from, block, step, v);
       }
       TREADLE_UNROLL
-      for (int run = 0; run < kBlockRuns; ++run) floats[run][v] = from->Scale(block, run, v);
-      if constexpr (kHasMins) floats[kBlockRuns][v] = from->Min(block, v);
+      for (int run = 0; run < kScales; ++run) floats[run][v] = from->Scale(block, run, v);
+      if constexpr (kHasMins) floats[kScales][v] = from->Min(block, v);
     }
   }
 
-  TREADLE_INLINE BitVec Quad(int, int quad, int v) const { return quads[quad][v]; }
   TREADLE_INLINE Vec Scale(int, int run, int v) const { return floats[run][v]; }
-  TREADLE_INLINE Vec Min(int, int v) const { return floats[kBlockRuns][v]; }
+  TREADLE_INLINE Vec Min(int, int v) const { return floats[kScales][v]; }
 };
-
-char* Scratch(int64_t bytes) {
-  struct alignas(kCacheLine) Line {
-    char bytes[kCacheLine];
-  };
-  static thread_local std::vector<Line> lines;
-  lines.resize(std::max<int64_t>(lines.size(), CeilDiv(bytes, kCacheLine)));
-  return lines.data()->bytes;
-}
 
 template <typename Weights>
 struct BlockProduct {
+  using Arithmetic = Operands<Weights::kBits>;
+  using Input = typename Arithmetic::Input;
+  using Unpacked = UnpackedBlock<std::max(Weights::kBits, 5), Weights::kBias, Weights::kScales, Weights::kHasMins>;
   using Share = char[sizeof(Weights) / Weights::kBlocks];  // Of a span, for each block.
-  using Unpacked =
-      UnpackedBlock<kWideQuads ? 8 : Weights::kBits, kWideQuads ? kWeightBias : Weights::kBias, Weights::kHasMins>;
+  static constexpr int kLoneRowPanels = kBlockPanels;
 
-  // In 16 bits, four quads of 5-bit levels can be added up, or two of 6-bit ones. A byte goes a nibble at a time.
-  static constexpr int kPieces = !kWideQuads && Weights::kBits == 8 ? 2 : 1;
-  static constexpr int kSummedQuads = !kWideQuads && Weights::kBits == 6 ? 2 : kRunQuads;
-  static constexpr int kFlipped = kSignedWeights && Weights::kBits == 8 ? kWeightBias : 0;
+  const uint8_t* x;
+  int64_t groups, spans;
 
-  const InputBlock* x;
-  int64_t stride, blocks;
-
-  const InputBlock* Row(int64_t row) const { return x + row * stride; }
-  int64_t RowBytes() const { return blocks * sizeof(InputBlock); }
-  int64_t PanelBytes() const { return blocks * sizeof(Share); }
-  int64_t Steps() const { return blocks; }
+  const Input* Row(int64_t row) const {
+    const auto* bytes = reinterpret_cast<const InputBlock<int8_t>*>(x + row * groups * kInputBlocksBytes);
+    return reinterpret_cast<const Input*>(bytes + Arithmetic::kInPairs * groups * kGroup / kBlock);
+  }
+  int64_t RowBytes() const { return Steps() * sizeof(Input); }
+  int64_t PanelBytes() const { return spans * sizeof(Weights); }
+  int64_t Steps() const { return spans * Weights::kBlocks; }
 
   void MultiplyMany(Block block, const LinearOutput& output) const {
     const auto* from = reinterpret_cast<const Weights*>(block.weights);
-    char* scratch = Scratch(kBlockPanels * blocks * sizeof(Unpacked));
-    for (uint64_t at = 0; at < uint64_t(kBlockPanels * blocks); ++at) {
+    char* scratch = Scratch(kBlockPanels * Steps() * sizeof(Unpacked));
+    for (uint64_t at = 0; at < uint64_t(kBlockPanels * Steps()); ++at) {
       reinterpret_cast<Unpacked*>(scratch)[at].Set(from + at / Weights::kBlocks, at % Weights::kBlocks);
     }
     block.weights = scratch;
-    MultiplyTiles(BlockProduct<Unpacked>{x, stride, blocks}, block, output);
+    MultiplyTiles(BlockProduct<Unpacked>{x, groups, Steps()}, block, output);
   }
 
   template <bool kStreams, int kRows, int kPanels>
-  __attribute__((noinline)) void Tile(const InputBlock* const (&inputs)[kRows], const char* panels,
-                                      Lookahead& lookahead, Vec (&out)[kRows][kPanels * kPanelVectors]) const {
+  __attribute__((noinline)) void Tile(const Input* const (&inputs)[kRows], const char* panels, Lookahead& lookahead,
+                                      Vec (&out)[kRows][kPanels * kPanelVectors]) const {
     constexpr int kVectors = kPanels * kPanelVectors;
     Lookahead ahead = lookahead;
+    const Weights* weights[kPanels];
+    for (int p = 0; p < kPanels; ++p) weights[p] = reinterpret_cast<const Weights*>(panels + p * PanelBytes());
     Vec sums[kRows][kVectors];
     Clear(sums);
-    for (uint64_t at = 0; at < uint64_t(blocks); ++at) {
-      if (!kStreams) ahead.Step();
-      const Weights* weights[kPanels];
-      TREADLE_UNROLL
-      for (int p = 0; p < kPanels; ++p) {
-        weights[p] = reinterpret_cast<const Weights*>(panels + p * PanelBytes()) + at / Weights::kBlocks;
-      }
-      TREADLE_UNROLL
-      for (int run = 0; run < kBlockRuns; ++run) {
-        if (kStreams) Fetch<kPanels>(panels, at, run);
-        AddRun(inputs, at, weights, run, sums);
-      }
-      if constexpr (Weights::kHasMins) {
+    for (int64_t span = 0; span < spans; ++span) {
+      for (int block = 0; block < Weights::kBlocks; ++block) {
+        const int64_t at = span * Weights::kBlocks + block;
+        // A span's scales lie at its end, and its first block needs them.
+        const int64_t distance = FetchDistance<Share, Weights::kBlocks - 1>(at, Steps(), PanelBytes());
+        if (!kStreams) ahead.Step();
         TREADLE_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          const Vec min = weights[v / kPanelVectors]->Min(at % Weights::kBlocks, v % kPanelVectors);
+        for (int first = 0; first < kPanels; first += kTilePanels) {
           TREADLE_UNROLL
-          for (int r = 0; r < kRows; ++r) sums[r][v] = MulAdd(min, Splat(inputs[r][at].minus_total), sums[r][v]);
+          for (int p = first; kStreams && p < first + kTilePanels; ++p)
+            Fetch(weights[p], block * sizeof(Share) + distance);
+          AddBlock(inputs, at, weights, block, first * kPanelVectors, sums);
         }
       }
+      TREADLE_UNROLL
+      for (const Weights*& next : weights) ++next;
     }
     lookahead = ahead;
     TREADLE_UNROLL
@@ -110,70 +143,40 @@ struct BlockProduct {
     }
   }
 
-  // A line for each line that a run uses.
-  template <int kPanels>
-  TREADLE_INLINE void Fetch(const char* panels, int64_t at, int run) const {
-    constexpr int kLines = CeilDiv(sizeof(Share), kCacheLine);
-    const char* later = panels + at * sizeof(Share) + FetchDistance<Share>(at, blocks, PanelBytes());
+  static TREADLE_INLINE void Fetch(const Weights* span, int64_t offset) {
     TREADLE_UNROLL
-    for (int line = run * kLines / kBlockRuns; line < (run + 1) * kLines / kBlockRuns; ++line) {
-      TREADLE_UNROLL
-      for (int p = 0; p < kPanels; ++p)
-        __builtin_prefetch(later + p * PanelBytes() + line * kCacheLine, 0, kFetchLocality);
+    for (size_t byte = 0; byte < sizeof(Share); byte += kCacheLine) {
+      __builtin_prefetch(reinterpret_cast<const char*>(span) + offset + byte, 0, kFetchLocality);
     }
   }
 
-  // The bits of kRounder, less what the levels' bias adds to a dot product.
-  static TREADLE_INLINE IntVec Start(const InputBlock& input, int run) {
-    constexpr int kBias = Weights::kBias - kFlipped;
-    const IntVec rounder = (IntVec)Splat(kRounder), start = (IntVec)Splat(input.starts[run]);
-    if constexpr (kBias == 0 || kBias == kWeightBias) return kBias ? start : rounder;
-    return (IntVec)MulAdd((Vec)start, Splat(1.f * kBias / kWeightBias),
-                          Splat(kRounder - kRounder * kBias / kWeightBias));
-  }
-
+  // To a tile's worth of the sums, from vector `first` on.
   template <int kRows, int kPanels, int kVectors>
-  static TREADLE_INLINE void AddRun(const InputBlock* const (&inputs)[kRows], uint64_t at,
-                                    const Weights* const (&weights)[kPanels], int run, Vec (&sums)[kRows][kVectors]) {
-    constexpr int kAtOnce = kTilePanels * kPanelVectors;
-    const int block = at % Weights::kBlocks;
+  static TREADLE_INLINE void AddBlock(const Input* const (&inputs)[kRows], int64_t at,
+                                      const Weights* const (&weights)[kPanels], int block, int first,
+                                      Vec (&sums)[kRows][kVectors]) {
+    constexpr int kAtOnce = kTilePanels * kPanelVectors, kBias = Weights::kBias - Arithmetic::kFlipped;
+    constexpr int kScaledRuns = kBlockRuns / Weights::kScales;
+    const auto span = [&](int v) -> const Weights& { return *weights[(first + v) / kPanelVectors]; };
+    const auto operand = [&](int step, int v) { return Arithmetic::Of(span(v), block, step, v % kPanelVectors); };
+    Vec scaled[kRows][kAtOnce];
     TREADLE_UNROLL
-    for (int first = 0; first < kVectors; first += kAtOnce) {
-      IntVec dots[kRows][kAtOnce], partial[kRows][kAtOnce];
+    for (int run = 0; run < kBlockRuns; ++run) {
+      IntVec dots[kRows][kAtOnce];
+      Arithmetic::MultiplyRun(operand, [&](int r) { return inputs[r][at].values; }, run, dots);
       TREADLE_UNROLL
-      for (int step = 0; step < kPieces * kRunQuads; ++step) {
-        const int piece = step / kRunQuads, quad = run * kRunQuads + step % kRunQuads;
-        BitVec levels[kAtOnce];
+      for (int r = 0; r < kRows; ++r) {
+        const Input& input = inputs[r][at];
+        const Vec scale = Splat(input.scales[run]);
+        const Vec start = Splat(kScaledRuns == 1 ? input.minus_totals[run] : input.minus_total) * float{kBias};
         TREADLE_UNROLL
         for (int v = 0; v < kAtOnce; ++v) {
-          const BitVec whole = weights[(first + v) / kPanelVectors]->Quad(block, quad, v % kPanelVectors);
-          levels[v] = kPieces == 1 ? whole ^ kFlipped * kEachByte : whole >> 4 * piece & kNibbles;
-        }
-        TREADLE_UNROLL
-        for (int r = 0; r < kRows; ++r) {
-          const IntVec x = SplatInt(Read<int32_t>(inputs[r][at].values + quad * kQuad));
-          TREADLE_UNROLL
-          for (int v = 0; v < kAtOnce; ++v) {
-            if constexpr (kWideQuads) {
-              dots[r][v] = AddQuads(step ? dots[r][v] : Start(inputs[r][at], run), levels[v], x);
-            } else {
-              partial[r][v] = AddQuads(step % kSummedQuads ? partial[r][v] : IntVec{}, levels[v], x);
-              if ((step + 1) % kSummedQuads) continue;
-              const IntVec before = step < kSummedQuads ? Start(inputs[r][at], run) : dots[r][v];
-              dots[r][v] = AddPairs(before, partial[r][v], SplatInt(0x10001 << 4 * piece));
-            }
-          }
-        }
-      }
-      TREADLE_UNROLL
-      for (int v = 0; v < kAtOnce; ++v) {
-        // No scale has over 22 significant bits, so this offset is exact, and one fused step converts and scales.
-        const Vec scale = weights[(first + v) / kPanelVectors]->Scale(block, run, v % kPanelVectors);
-        const Vec offset = scale * -kRounder;
-        TREADLE_UNROLL
-        for (int r = 0; r < kRows; ++r) {
-          const Vec dot = (Vec)dots[r][v], scaled = kWideQuads ? MulAdd(dot, scale, offset) : (dot - kRounder) * scale;
-          sums[r][first + v] = MulAdd(scaled, Splat(inputs[r][at].scales[run]), sums[r][first + v]);
+          Vec &own = scaled[r][v], &sum = sums[r][first + v], dot = ToFloat(dots[r][v]);
+          own = run % kScaledRuns ? MulAdd(dot, scale, own) : kBias ? MulAdd(dot, scale, start) : dot * scale;
+          if ((run + 1) % kScaledRuns) continue;
+          sum = MulAdd(own, span(v).Scale(block, run / kScaledRuns, v % kPanelVectors), sum);
+          if constexpr (Weights::kHasMins)
+            sum = MulAdd(span(v).Min(block, v % kPanelVectors), Splat(input.minus_total), sum);
         }
       }
     }
@@ -181,9 +184,8 @@ struct BlockProduct {
 };
 
 // Into two blocks. A run that is not finite gets a scale that is not.
-TREADLE_INLINE void RoundGroup(Group& x, InputBlock* out) {
+TREADLE_INLINE void RoundGroup(Group& x, InputBlock<int8_t>* out) {
   constexpr int kRunVectors = kRun / kLanes;
-  float totals[kRuns];
   TREADLE_UNROLL
   for (int run = 0; run < kRuns; ++run) {
     Vec *own = x + run * kRunVectors, peaks = Splat(1e-30f), sums = {};
@@ -194,8 +196,7 @@ TREADLE_INLINE void RoundGroup(Group& x, InputBlock* out) {
     for (int v = 0; v < kRunVectors; ++v) sums += own[v] = Round(own[v] * inverse);
     const float sum = SumOfLanes(sums), scale = peak * (1.f / 127) + 0 * sum;
     out[run / kBlockRuns].scales[run % kBlockRuns] = scale;
-    out[run / kBlockRuns].starts[run % kBlockRuns] = kRounder - kWeightBias * sum;
-    totals[run] = sum * scale;
+    out[run / kBlockRuns].minus_totals[run % kBlockRuns] = -sum * scale;
   }
   int8_t bytes[kGroup];
   TREADLE_UNROLL
@@ -205,8 +206,22 @@ TREADLE_INLINE void RoundGroup(Group& x, InputBlock* out) {
   }
   for (int block = 0; block < kGroup / kBlock; ++block) {
     std::memcpy(out[block].values, bytes + block * kBlock, kBlock);
-    out[block].minus_total = -totals[kBlockRuns * block] - totals[kBlockRuns * block + 1];
+    out[block].minus_total = out[block].minus_totals[0] + out[block].minus_totals[1];
   }
+}
+
+struct EvenThenOdd {
+  static constexpr uint16_t Source(int index) { return (index & ~3) | (index & 1) << 1 | (index & 2) >> 1; }
+};
+
+TREADLE_INLINE void Widen(const InputBlock<int8_t>& from, InputBlock<int16_t>& to) {
+  TREADLE_UNROLL
+  for (int i = 0; i < kBlock; i += 2 * kLanes) {
+    Write(to.values + i, Shuffle<EvenThenOdd, ShortVec>((ShortVec)LoadBytePairs(from.values + i), ShortVec{}));
+  }
+  std::copy_n(from.scales, kBlockRuns, to.scales);
+  std::copy_n(from.minus_totals, kBlockRuns, to.minus_totals);
+  to.minus_total = from.minus_total;
 }
 
 }  // namespace
@@ -223,12 +238,15 @@ void QuantizeBlocks(const QuantizeBlocksArgs& args, Team& team) {
       for (int64_t i = 0; i < args.width; ++i) ordered[i] = x[args.order[i]];
       x = ordered;
     }
-    InputBlock* out = reinterpret_cast<InputBlock*>(args.out + row * args.groups * kInputBlocksBytes);
+    auto* out = reinterpret_cast<InputBlock<int8_t>*>(args.out + row * args.groups * kInputBlocksBytes);
     for (int64_t column = 0; column < args.width; column += kGroup) {
       Group group;
       LoadGroup(x + column, args.width - column, group);
       RoundGroup(group, out + column / kBlock);
     }
+    const int64_t blocks = args.groups * kGroup / kBlock;
+    auto* shorts = reinterpret_cast<InputBlock<int16_t>*>(out + blocks);
+    for (int64_t block = 0; !kWideQuads && block < blocks; ++block) Widen(out[block], shorts[block]);
   });
 }
 
@@ -237,9 +255,7 @@ void LinearBlocks(const LinearBlocksArgs& args, Team& team) {
   own.out += args.first_column;
   WithSpan(args.format, [&](auto tag) {
     using Weights = typename decltype(tag)::Type;
-    const auto* x = reinterpret_cast<const InputBlock*>(args.x);
-    const BlockProduct<Weights> product = {x, args.groups * kGroup / kBlock, args.spans * Weights::kBlocks};
-    Multiply(product, args.weight, own, team);
+    Multiply(BlockProduct<Weights>{args.x, args.groups, args.spans}, args.weight, own, team);
   });
 }
 

@@ -7,6 +7,7 @@ namespace {
 template <typename T>
 struct FloatProduct {
   static constexpr int kStep = 16;  // Inputs between two bursts of prefetches.
+  static constexpr int kLoneRowPanels = kBlockPanels;
 
   const float* x;
   int64_t stride, depth;
@@ -69,13 +70,12 @@ void LinearHeads(const LinearHeadsArgs& args, Team& team) {
   args.weight.Visit([&](auto* weight) {
     using Product = FloatProduct<std::remove_pointer_t<decltype(weight)>>;
     team.ForEach(args.heads * blocks, [&](int64_t task) {
-      const int64_t head = task / blocks;
+      const int64_t head = task / blocks, panel = task % blocks * kBlockPanels;
       const Product product = {args.x + head * args.head_dim, args.heads * args.head_dim, args.depth};
-      const char* matrix = reinterpret_cast<const char*>(weight) + head * args.panels * product.PanelBytes();
+      const char* panels = reinterpret_cast<const char*>(weight) + (head * args.panels + panel) * product.PanelBytes();
       const LinearOutput output = {
           nullptr, 1, Epilogue::kStore, args.out + head * args.width, args.width, args.heads * args.width};
-      MultiplyBlock(product, matrix, {0, rows, task % blocks * kBlockPanels, nullptr, nullptr, nullptr, nullptr},
-                    output);
+      MultiplyBlock(product, {0, rows, panel, nullptr, panels}, output);
     });
   });
 }

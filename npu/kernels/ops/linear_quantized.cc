@@ -1,6 +1,4 @@
 // Products of int8 inputs and quantised weights. What shares a scale is added up exactly, in integers.
-#include <vector>
-
 #include "npu/kernels/formats/int4.h"
 #include "npu/kernels/ops/linear.h"
 
@@ -34,6 +32,9 @@ struct Unpacked {
 
 template <typename Weights>
 struct QuantizedProduct {
+  // With little arithmetic between its loads, Zen 3 reads fastest in four streams and with no prefetches.
+  static constexpr int kLoneRowPanels = kWideQuads || Weights::kIsPacked ? kBlockPanels : 2 * kBlockPanels;
+
   const InputGroup* x;
   int64_t groups;
 
@@ -45,12 +46,7 @@ struct QuantizedProduct {
   void MultiplyMany(Block block, const LinearOutput& output) const {
     if constexpr (Weights::kIsPacked) {
       const QuantizedProduct<Unpacked<Weights>> unpacked = {x, groups};
-      struct alignas(kCacheLine) Line {
-        char bytes[kCacheLine];
-      };
-      static thread_local std::vector<Line> lines;
-      lines.resize(std::max<int64_t>(lines.size(), kBlockPanels * unpacked.PanelBytes() / kCacheLine));
-      char* scratch = lines.data()->bytes;
+      char* scratch = Scratch(kBlockPanels * unpacked.PanelBytes());
       for (int p = 0; p < kBlockPanels; ++p) {
         const auto* from = reinterpret_cast<const Weights*>(block.weights + p * PanelBytes());
         auto* to = reinterpret_cast<Unpacked<Weights>*>(scratch + p * unpacked.PanelBytes());
@@ -71,12 +67,15 @@ struct QuantizedProduct {
     Lookahead ahead = lookahead;
     const Weights* weights[kPanels];
     for (int p = 0; p < kPanels; ++p) weights[p] = reinterpret_cast<const Weights*>(panels + p * PanelBytes());
-    for (int p = 0; kStreams && Weights::kHasUnits && p < kPanels; ++p) __builtin_prefetch(weights[p] + groups);
+    constexpr bool kFetches = kStreams && kPanels == kBlockPanels;
     Vec sums[kRows][kVectors];
     Clear(sums);
     for (int64_t group = 0; group < groups; ++group) {
       if (!kStreams) ahead.Step();
-      AddGroup<kStreams>(inputs, group, weights, FetchDistance<Weights>(group, groups, PanelBytes()), sums);
+      if (kFetches && Weights::kHasUnits && group == groups - 2) {
+        for (const Weights* panel : weights) __builtin_prefetch(panel + 2);  // Its units.
+      }
+      AddGroup<kFetches>(inputs, group, weights, FetchDistance<Weights>(group, groups, PanelBytes()), sums);
       TREADLE_UNROLL
       for (const Weights*& next : weights) ++next;
     }
@@ -89,7 +88,7 @@ struct QuantizedProduct {
     }
   }
 
-  template <bool kStreams, int kRows, int kPanels, int kVectors>
+  template <bool kFetches, int kRows, int kPanels, int kVectors>
   static TREADLE_INLINE void AddGroup(const InputGroup* const (&inputs)[kRows], int64_t group,
                                       const Weights* const (&weights)[kPanels], int64_t distance,
                                       Vec (&sums)[kRows][kVectors]) {
@@ -105,7 +104,7 @@ struct QuantizedProduct {
       }
       TREADLE_UNROLL
       for (int quad = first; quad < first + kSummed; ++quad) {
-        AddQuad<kStreams>(inputs, group, weights, quad, distance, partial);
+        AddQuad<kFetches>(inputs, group, weights, quad, distance, partial);
       }
       TREADLE_UNROLL
       for (int v = 0; v < kVectors; ++v) {
@@ -123,13 +122,13 @@ struct QuantizedProduct {
     }
   }
 
-  template <bool kStreams, int kRows, int kPanels, int kVectors>
+  template <bool kFetches, int kRows, int kPanels, int kVectors>
   static TREADLE_INLINE void AddQuad(const InputGroup* const (&inputs)[kRows], int64_t group,
                                      const Weights* const (&weights)[kPanels], int quad, int64_t distance,
                                      IntVec (&sums)[kRows][kVectors]) {
     constexpr int kLines = CeilDiv(sizeof(Weights), kCacheLine), kAtOnce = kTilePanels * kPanelVectors;
     // A line for each line used. A burst of prefetches would stall the arithmetic, and then the memory in turn.
-    const int first_line = quad * kLines / kQuads, end_line = kStreams ? (quad + 1) * kLines / kQuads : 0;
+    const int first_line = quad * kLines / kQuads, end_line = kFetches ? (quad + 1) * kLines / kQuads : 0;
     TREADLE_UNROLL
     for (int line = first_line; line < end_line; ++line) {
       TREADLE_UNROLL

@@ -279,6 +279,21 @@ def test_a_nan_token_is_routed_somewhere_and_harms_no_other():
     assert ours.isfinite().all(1).tolist() == [True, False, True]
 
 
+@pytest.mark.parametrize("formats", [INT8, INT4], ids=["int8", "int4"])
+@pytest.mark.parametrize("outputs", [1024, 1050])
+def test_a_lone_row_of_a_wide_matrix_has_the_bits_that_it_has_in_company(formats, outputs):
+    first, second = (Projection(torch.randn(outputs, 200), torch.randn(outputs)) for _ in range(2))
+    inputs = torch.randn(9, 200)
+    for build in (
+        lambda b: lambda _, x: b.linear(x, matrix(b, first)),
+        lambda b: lambda _, x: b.linear(x, matrix(b, first, second, gate="silu")),
+        mixture(Routing(chosen=3, normalize=True), count=4, width=200, inner=outputs),
+    ):
+        together = on_both(formats, build, inputs)[0]
+        for rows in (1, 4):  # As many tokens as experts are not one for each expert.
+            assert torch.equal(on_both(formats, build, inputs, [rows_step(rows)])[0], together[:rows])
+
+
 def paged_steps(lengths, chunks):
     """Each step runs the next chunk of every sequence. Their pages are shuffled."""
     pages = list(range(sum(map(pages_for, lengths))))
