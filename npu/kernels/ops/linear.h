@@ -15,7 +15,7 @@ namespace treadle {
 // A tile has at least two vectors for each row, so that loading the rows does not hold the multipliers up.
 constexpr int kTilePanels = kPanelVectors == 1 ? 2 : 1;
 
-// So few rows are bound by memory. One tile takes them through a whole block, and fetches just ahead in each panel.
+// So few rows are bound by memory. A tile takes them all through its panels, and fetches just ahead in each.
 constexpr int kStreamingRows = kTileRows * kTilePanels / kBlockPanels;
 
 // The next block's weights, which the tiles of this one ask for as they work.
@@ -30,16 +30,22 @@ struct Lookahead {
   }
 };
 
-// Processors with dot products of bytes do best with long prefetches into the second-level cache, as timed on Zen 4.
-// Older ones do with short ones that bypass it, as timed on Zen 3.
-constexpr int kLinesAhead = kWideQuads ? 64 : 16, kFetchLocality = kWideQuads ? 2 : 0;
+// Processors with dot products of bytes read fastest in one unbroken stream, fetched far ahead, as timed on Zen 5.
+// Older ones do with a stream for each panel of a block, and short prefetches, as timed on Zen 3.
+constexpr int kMemoryStreams = kWideQuads ? 1 : kBlockPanels, kLinesAhead = kWideQuads ? 64 : 16;
 
-// A streaming tile fetches a line for each line that it uses, this many bytes on: kLinesAhead in the same panel or,
-// near its end, in the panel that takes its place in the next block. It adds kReach steps if it reads so far ahead.
-template <typename Step, int kReach = 0>
+// For weights that are read once, and should not push anything else out of the caches.
+TREADLE_INLINE void FetchForOneUse(const void* base, int64_t offset) {
+  __builtin_prefetch(static_cast<const char*>(base) + offset, 0, 0);
+}
+
+// A streaming tile of kPanels fetches a line for each line that it uses, this many bytes on: kLinesAhead in the same
+// panel or, near its end, in the panel that takes its place. It adds kReach steps if it reads so far ahead.
+template <typename Step, int kPanels, int kReach = 0>
 TREADLE_INLINE int64_t FetchDistance(int64_t step, int64_t steps, int64_t panel_bytes) {
   constexpr int64_t kBytes = sizeof(Step), kStepsAhead = CeilDiv(kLinesAhead * kCacheLine, kBytes) + kReach;
-  return kStepsAhead * kBytes + (step + kStepsAhead < steps ? 0 : kBlockPanels * panel_bytes - steps * kBytes);
+  const bool stays = kPanels == 1 || step + kStepsAhead < steps;
+  return kStepsAhead * kBytes + (stays ? 0 : kPanels * panel_bytes - steps * kBytes);
 }
 
 // The thread's own, for weights that it unpacks.
@@ -67,7 +73,16 @@ TREADLE_INLINE void MultiplyTile(const Product& product, const Block& block, int
   for (int r = 0; r < kRows; ++r) inputs[r] = product.Row(block.sources ? block.sources[row + r] : row + r);
   output.Fetch(row, kRows, block.panel + panel, kPanels);
   Vec sums[kRows][kPanels * kPanelVectors];
-  product.template Tile<kStreams, kRows, kPanels>(inputs, block.weights + panel * product.PanelBytes(), ahead, sums);
+  const char* weights = block.weights + panel * product.PanelBytes();
+  if constexpr (kStreams && Product::kStreamPanels == 1) {
+    for (int p = 0; p < kPanels; ++p) {
+      Vec own[kRows][kPanelVectors];
+      product.template Tile<true, kRows, 1>(inputs, weights + p * product.PanelBytes(), ahead, own);
+      for (int r = 0; r < kRows; ++r) std::memcpy(sums[r] + p * kPanelVectors, own[r], sizeof own[r]);
+    }
+  } else {
+    product.template Tile<kStreams, kRows, kPanels>(inputs, weights, ahead, sums);
+  }
   output.Write(row, kRows, block.panel + panel, sums);
 }
 

@@ -86,7 +86,7 @@ struct BlockProduct {
   using Input = typename Arithmetic::Input;
   using Unpacked = UnpackedBlock<std::max(Weights::kBits, 5), Weights::kBias, Weights::kScales, Weights::kHasMins>;
   using Share = char[sizeof(Weights) / Weights::kBlocks];  // Of a span, for each block.
-  static constexpr int kLoneRowPanels = kBlockPanels;
+  static constexpr int kStreamPanels = kMemoryStreams, kLoneRowPanels = kBlockPanels;
 
   const uint8_t* x;
   int64_t groups, spans;
@@ -112,7 +112,7 @@ struct BlockProduct {
   template <bool kStreams, int kRows, int kPanels>
   __attribute__((noinline)) void Tile(const Input* const (&inputs)[kRows], const char* panels, Lookahead& lookahead,
                                       Vec (&out)[kRows][kPanels * kPanelVectors]) const {
-    constexpr int kVectors = kPanels * kPanelVectors;
+    constexpr int kVectors = kPanels * kPanelVectors, kAtOnce = std::min(kPanels, kTilePanels);
     Lookahead ahead = lookahead;
     const Weights* weights[kPanels];
     for (int p = 0; p < kPanels; ++p) weights[p] = reinterpret_cast<const Weights*>(panels + p * PanelBytes());
@@ -122,13 +122,12 @@ struct BlockProduct {
       for (int block = 0; block < Weights::kBlocks; ++block) {
         const int64_t at = span * Weights::kBlocks + block;
         // A span's scales lie at its end, and its first block needs them.
-        const int64_t distance = FetchDistance<Share, Weights::kBlocks - 1>(at, Steps(), PanelBytes());
+        const int64_t distance = FetchDistance<Share, kPanels, Weights::kBlocks - 1>(at, Steps(), PanelBytes());
         if (!kStreams) ahead.Step();
         TREADLE_UNROLL
-        for (int first = 0; first < kPanels; first += kTilePanels) {
+        for (int first = 0; first < kPanels; first += kAtOnce) {
           TREADLE_UNROLL
-          for (int p = first; kStreams && p < first + kTilePanels; ++p)
-            Fetch(weights[p], block * sizeof(Share) + distance);
+          for (int p = first; kStreams && p < first + kAtOnce; ++p) Fetch(weights[p], block * sizeof(Share) + distance);
           AddBlock(inputs, at, weights, block, first * kPanelVectors, sums);
         }
       }
@@ -145,9 +144,7 @@ struct BlockProduct {
 
   static TREADLE_INLINE void Fetch(const Weights* span, int64_t offset) {
     TREADLE_UNROLL
-    for (size_t byte = 0; byte < sizeof(Share); byte += kCacheLine) {
-      __builtin_prefetch(reinterpret_cast<const char*>(span) + offset + byte, 0, kFetchLocality);
-    }
+    for (size_t byte = 0; byte < sizeof(Share); byte += kCacheLine) FetchForOneUse(span, offset + byte);
   }
 
   // To a tile's worth of the sums, from vector `first` on.
@@ -155,7 +152,8 @@ struct BlockProduct {
   static TREADLE_INLINE void AddBlock(const Input* const (&inputs)[kRows], int64_t at,
                                       const Weights* const (&weights)[kPanels], int block, int first,
                                       Vec (&sums)[kRows][kVectors]) {
-    constexpr int kAtOnce = kTilePanels * kPanelVectors, kBias = Weights::kBias - Arithmetic::kFlipped;
+    constexpr int kAtOnce = std::min(kPanels, kTilePanels) * kPanelVectors,
+                  kBias = Weights::kBias - Arithmetic::kFlipped;
     constexpr int kScaledRuns = kBlockRuns / Weights::kScales;
     const auto span = [&](int v) -> const Weights& { return *weights[(first + v) / kPanelVectors]; };
     const auto operand = [&](int step, int v) { return Arithmetic::Of(span(v), block, step, v % kPanelVectors); };

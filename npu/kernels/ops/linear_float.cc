@@ -7,7 +7,8 @@ namespace {
 template <typename T>
 struct FloatProduct {
   static constexpr int kStep = 16;  // Inputs between two bursts of prefetches.
-  static constexpr int kLoneRowPanels = kBlockPanels;
+  // One panel would be one chain of additions, which is slower than memory.
+  static constexpr int kStreamPanels = kBlockPanels, kLoneRowPanels = kBlockPanels;
 
   const float* x;
   int64_t stride, depth;
@@ -26,7 +27,7 @@ struct FloatProduct {
     Clear(sums);
     for (int64_t k = 0; k < depth; k += kStep) {
       if (!kStreams) ahead.Step();
-      const int64_t distance = FetchDistance<T[kStep][kPanel]>(k / kStep, depth / kStep, PanelBytes());
+      const int64_t distance = FetchDistance<T[kStep][kPanel], kPanels>(k / kStep, depth / kStep, PanelBytes());
       const T *panels[kPanels], *later[kPanels];
       for (int p = 0; p < kPanels; ++p) {
         panels[p] = reinterpret_cast<const T*>(weights) + (p * depth + k) * kPanel;

@@ -32,6 +32,7 @@ struct Unpacked {
 
 template <typename Weights>
 struct QuantizedProduct {
+  static constexpr int kStreamPanels = kMemoryStreams;
   // With little arithmetic between its loads, Zen 3 reads fastest in four streams and with no prefetches.
   static constexpr int kLoneRowPanels = kWideQuads || Weights::kIsPacked ? kBlockPanels : 2 * kBlockPanels;
 
@@ -67,15 +68,15 @@ struct QuantizedProduct {
     Lookahead ahead = lookahead;
     const Weights* weights[kPanels];
     for (int p = 0; p < kPanels; ++p) weights[p] = reinterpret_cast<const Weights*>(panels + p * PanelBytes());
-    constexpr bool kFetches = kStreams && kPanels == kBlockPanels;
+    constexpr bool kFetches = kStreams && kPanels == kStreamPanels;
     Vec sums[kRows][kVectors];
     Clear(sums);
     for (int64_t group = 0; group < groups; ++group) {
       if (!kStreams) ahead.Step();
-      if (kFetches && Weights::kHasUnits && group == groups - 2) {
+      if (kFetches && kPanels > 1 && Weights::kHasUnits && group == groups - 2) {
         for (const Weights* panel : weights) __builtin_prefetch(panel + 2);  // Its units.
       }
-      AddGroup<kFetches>(inputs, group, weights, FetchDistance<Weights>(group, groups, PanelBytes()), sums);
+      AddGroup<kFetches>(inputs, group, weights, FetchDistance<Weights, kPanels>(group, groups, PanelBytes()), sums);
       TREADLE_UNROLL
       for (const Weights*& next : weights) ++next;
     }
@@ -126,15 +127,14 @@ struct QuantizedProduct {
   static TREADLE_INLINE void AddQuad(const InputGroup* const (&inputs)[kRows], int64_t group,
                                      const Weights* const (&weights)[kPanels], int quad, int64_t distance,
                                      IntVec (&sums)[kRows][kVectors]) {
-    constexpr int kLines = CeilDiv(sizeof(Weights), kCacheLine), kAtOnce = kTilePanels * kPanelVectors;
+    constexpr int kLines = CeilDiv(sizeof(Weights), kCacheLine),
+                  kAtOnce = std::min(kPanels, kTilePanels) * kPanelVectors;
     // A line for each line used. A burst of prefetches would stall the arithmetic, and then the memory in turn.
     const int first_line = quad * kLines / kQuads, end_line = kFetches ? (quad + 1) * kLines / kQuads : 0;
     TREADLE_UNROLL
     for (int line = first_line; line < end_line; ++line) {
       TREADLE_UNROLL
-      for (const Weights* panel : weights) {
-        __builtin_prefetch(reinterpret_cast<const char*>(panel) + distance + line * kCacheLine, 0, kFetchLocality);
-      }
+      for (const Weights* panel : weights) FetchForOneUse(panel, distance + line * kCacheLine);
     }
     TREADLE_UNROLL
     for (int first = 0; first < kVectors; first += kAtOnce) {
