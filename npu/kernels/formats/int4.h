@@ -15,15 +15,21 @@ constexpr int kOctets = kGroup / kOctet;
 constexpr int kLevelBias = 8;
 constexpr int kMostScale = 127;
 
+// Added to both 16-bit lanes while a wide dot product sums them, so that neither borrows from the other.
+constexpr uint32_t kLaneOffsets = 0x80008000;
+
+TREADLE_INLINE IntVec SwapShorts(IntVec x) { return (IntVec)((BitVec)x << 16 | (BitVec)x >> 16); }
+
 // kGroup inputs of a panel's outputs, with the functions of WeightGroup. A panel is its groups, and then a float unit
 // for each output.
 //
 // A wide dot product adds four neighbouring bytes, which belong to both halves. There the first eight quads are
-// therefore made of the first half, each from a pair in two neighbouring octets, and the other eight of the second.
+// therefore made of the second half, each from a pair in two neighbouring octets, and the other eight of the first.
+// The sum's two 16-bit lanes change places in between, so that each half still ends in its own.
 struct Int4Group {
-  static constexpr int kSummedQuads = kWideQuads ? kHalf / kQuad : kQuads, kScaledQuads = kSummedQuads;
+  static constexpr int kSummedQuads = kQuads;
   static constexpr uint32_t kBias = kLevelBias;
-  static constexpr bool kHasUnits = true, kIsPacked = true;
+  static constexpr bool kHasUnits = true, kIsPacked = true, kHasHalves = true;
 
   uint8_t levels[kOctets][kPanel][kQuad];  // Plus kLevelBias.
   int8_t scales[kPanel][kChains];
@@ -32,18 +38,16 @@ struct Int4Group {
     const auto octet = [&](int index) { return Read<BitVec>(levels[index] + v * kLanes); };
     if constexpr (!kWideQuads) return octet(quad / 2) >> quad % 2 * 4 & 0x0f0f0f0f;
     const BitVec first = octet(quad & 6), second = octet((quad & 6) + 1);
-    const BitVec half = quad < kSummedQuads ? (first & 0xffff) | second << 16 : first >> 16 | (second & 0xffff0000);
+    const BitVec half = quad < kQuads / 2 ? first >> 16 | (second & 0xffff0000) : (first & 0xffff) | second << 16;
     return half >> quad % 2 * 4 & 0x0f0f0f0f;
   }
 
   TREADLE_INLINE IntVec Multipliers(int v) const { return LoadBytePairs(scales[v * kLanes]); }
 
-  TREADLE_INLINE Vec Scales(int part, int v) const {
-    return kWideQuads ? ToFloat(part ? HighShorts(Multipliers(v)) : LowShorts(Multipliers(v))) : Splat(1);
-  }
+  TREADLE_INLINE Vec Scales(int) const { return Splat(1); }
 
   struct ByHalves {
-    static constexpr uint16_t Source(int pair) { return pair % 16 / 4 * 8 + pair % 2 * 4 + (pair & 2) + pair / 16; }
+    static constexpr uint16_t Source(int pair) { return pair % 16 / 4 * 8 + pair % 2 * 4 + (pair & 2) + (pair < 16); }
   };
 
   static TREADLE_INLINE void Arrange(IntVec (&inputs)[kGroup / sizeof(IntVec)]) {

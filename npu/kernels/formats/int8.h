@@ -30,9 +30,8 @@ struct InputGroup {
 // vector `v` of the panel.
 struct WeightGroup {
   static constexpr int kSummedQuads = kWideQuads ? kQuads : kRun / kQuad;  // That AddQuads adds up with no loss.
-  static constexpr int kScaledQuads = kQuads;                              // That share a float scale.
   static constexpr uint32_t kBias = kSignedWeights ? 0 : kWeightBias;      // Of what Quad gives.
-  static constexpr bool kHasUnits = false, kIsPacked = false;
+  static constexpr bool kHasUnits = false, kIsPacked = false, kHasHalves = false;
 
   uint8_t values[kQuads][kPanel][kQuad];  // Plus kWeightBias.
   BFloat scales[kPanel];
@@ -44,7 +43,7 @@ struct WeightGroup {
   // Without kWideQuads, what a lane's two 16-bit sums are multiplied by as they are added.
   TREADLE_INLINE IntVec Multipliers(int) const { return SplatInt(0x10001); }
 
-  TREADLE_INLINE Vec Scales(int /* part */, int v) const { return Load(scales + v * kLanes); }
+  TREADLE_INLINE Vec Scales(int v) const { return Load(scales + v * kLanes); }
 
   // Puts a group of inputs in the order of the quads.
   static TREADLE_INLINE void Arrange(IntVec (&)[kGroup / sizeof(IntVec)]) {}

@@ -5,29 +5,25 @@
 namespace treadle {
 namespace {
 
-// A packed group, spread out once for many rows.
-template <typename Packed>
+// A group of int4, spread out once for many rows.
 struct Unpacked {
-  static constexpr int kSummedQuads = Packed::kSummedQuads, kScaledQuads = Packed::kScaledQuads;
-  static constexpr bool kHasUnits = Packed::kHasUnits, kIsPacked = false;
+  static constexpr int kSummedQuads = Int4Group::kSummedQuads;
+  static constexpr bool kHasUnits = true, kIsPacked = false, kHasHalves = true;
 
   BitVec quads[kQuads][kPanelVectors];
-  Vec scales[kQuads / kScaledQuads][kPanelVectors];
   IntVec multipliers[kPanelVectors];
 
-  TREADLE_INLINE void Set(const Packed& from) {
+  TREADLE_INLINE void Set(const Int4Group* __restrict packed) {
     for (int v = 0; v < kPanelVectors; ++v) {
-      const Packed* __restrict packed = &from;
       TREADLE_UNROLL
       for (int quad = 0; quad < kQuads; ++quad) quads[quad][v] = packed->Quad(quad, v);
-      for (int part = 0; kWideQuads && part < kQuads / kScaledQuads; ++part) scales[part][v] = packed->Scales(part, v);
-      if (!kWideQuads) multipliers[v] = packed->Multipliers(v);
+      multipliers[v] = packed->Multipliers(v);
     }
   }
 
   TREADLE_INLINE BitVec Quad(int quad, int v) const { return quads[quad][v]; }
   TREADLE_INLINE IntVec Multipliers(int v) const { return multipliers[v]; }
-  TREADLE_INLINE Vec Scales(int part, int v) const { return kWideQuads ? scales[part][v] : Splat(1); }
+  TREADLE_INLINE Vec Scales(int) const { return Splat(1); }
 };
 
 template <typename Weights>
@@ -46,13 +42,15 @@ struct QuantizedProduct {
 
   void MultiplyMany(Block block, const LinearOutput& output) const {
     if constexpr (Weights::kIsPacked) {
-      const QuantizedProduct<Unpacked<Weights>> unpacked = {x, groups};
+      // A few wide tiles unpack for themselves in the shadow of their products, and meanwhile memory keeps streaming.
+      if (kTilePanels > 1 && block.end - block.begin <= 4 * kTileRows) return MultiplyTiles(*this, block, output);
+      const QuantizedProduct<Unpacked> unpacked = {x, groups};
       char* scratch = Scratch(kBlockPanels * unpacked.PanelBytes());
       for (int p = 0; p < kBlockPanels; ++p) {
         const auto* from = reinterpret_cast<const Weights*>(block.weights + p * PanelBytes());
-        auto* to = reinterpret_cast<Unpacked<Weights>*>(scratch + p * unpacked.PanelBytes());
-        for (int64_t group = 0; group < groups; ++group) to[group].Set(from[group]);
-        std::memcpy(static_cast<void*>(to + groups), from + groups, Weights::kHasUnits * kPanel * sizeof(float));
+        auto* to = reinterpret_cast<Unpacked*>(scratch + p * unpacked.PanelBytes());
+        for (int64_t group = 0; group < groups; ++group) to[group].Set(from + group);
+        std::memcpy(static_cast<void*>(to + groups), from + groups, kPanel * sizeof(float));
       }
       block.weights = scratch;
       MultiplyTiles(unpacked, block, output);
@@ -93,7 +91,8 @@ struct QuantizedProduct {
   static TREADLE_INLINE void AddGroup(const InputGroup* const (&inputs)[kRows], int64_t group,
                                       const Weights* const (&weights)[kPanels], int64_t distance,
                                       Vec (&sums)[kRows][kVectors]) {
-    constexpr int kSummed = Weights::kSummedQuads, kScaled = Weights::kScaledQuads;
+    constexpr int kSummed = Weights::kSummedQuads;
+    constexpr bool kSwaps = kWideQuads && Weights::kHasHalves;
     IntVec dots[kRows][kVectors];
     TREADLE_UNROLL
     for (int first = 0; first < kQuads; first += kSummed) {
@@ -106,18 +105,21 @@ struct QuantizedProduct {
       TREADLE_UNROLL
       for (int quad = first; quad < first + kSummed; ++quad) {
         AddQuad<kFetches>(inputs, group, weights, quad, distance, partial);
+        TREADLE_UNROLL
+        for (int i = 0; kSwaps && quad == kQuads / 2 - 1 && i < kRows * kVectors; ++i) {
+          partial[i / kVectors][i % kVectors] = SwapShorts(partial[i / kVectors][i % kVectors]);
+        }
       }
       TREADLE_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         const Weights& own = *weights[v / kPanelVectors];
         TREADLE_UNROLL
         for (int r = 0; r < kRows; ++r) {
-          const IntVec before = first % kScaled ? dots[r][v] : IntVec{};
-          dots[r][v] =
-              kWideQuads ? before + partial[r][v] : AddPairs(before, partial[r][v], own.Multipliers(v % kPanelVectors));
-          if ((first + kSummed) % kScaled) continue;
-          const Vec scaled = ToFloat(dots[r][v]) * own.Scales(first / kScaled, v % kPanelVectors);
-          sums[r][v] = MulAdd(scaled, Splat(inputs[r][group].scale), sums[r][v]);
+          IntVec &dot = dots[r][v], sum = kSwaps ? partial[r][v] ^ kLaneOffsets : partial[r][v];
+          const bool is_whole = kWideQuads && !kSwaps;
+          dot = is_whole ? sum : AddPairs(first ? dot : IntVec{}, sum, own.Multipliers(v % kPanelVectors));
+          if (first + kSummed < kQuads) continue;
+          sums[r][v] = MulAdd(ToFloat(dot) * own.Scales(v % kPanelVectors), Splat(inputs[r][group].scale), sums[r][v]);
         }
       }
     }

@@ -11,17 +11,20 @@ namespace {
 template <typename Weights>
 TREADLE_INLINE void Correct(const GroupBytes& bytes, int32_t* corrections) {
   using Sums = std::conditional_t<kWideQuads, IntVec, ShortVec>;
+  constexpr bool kSwaps = kWideQuads && Weights::kHasHalves;
   constexpr int kSummed = Weights::kSummedQuads, kStep = std::max(kSummed, kLanes);
   TREADLE_UNROLL
   for (int first = 0; first < kQuads; first += kStep) {
     IntVec sums = {};
     TREADLE_UNROLL
     for (int quad = first; quad < first + kStep; quad += kLanes) {
-      sums = AddQuads(sums, BitVec{} + Weights::kBias * 0x01010101, bytes[quad / kLanes]);
+      const IntVec own = AddQuads(IntVec{}, BitVec{} + Weights::kBias * 0x01010101, bytes[quad / kLanes]);
+      sums = (IntVec)((Sums)sums + (Sums)(kSwaps ? (kLaneIndices + quad < kQuads / 2 ? own : own << 16) : own));
     }
     sums = (IntVec) - (Sums)Fold<1, kSummed>(sums, [](IntVec a, IntVec b) { return (IntVec)((Sums)a + (Sums)b); });
     TREADLE_UNROLL
-    for (int lane = 0; lane < kLanes; lane += kSummed) corrections[(first + lane) / kSummed] = sums[lane];
+    for (int lane = 0; lane < kLanes; lane += kSummed)
+      corrections[(first + lane) / kSummed] = sums[lane] + kSwaps * kLaneOffsets;
   }
 }
 
