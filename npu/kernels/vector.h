@@ -111,12 +111,43 @@ TREADLE_INLINE V Fold(V x, Combine combine) {
   }
 }
 
+template <int kDistance, bool kSecond>
+struct Paired {
+  static constexpr int Source(int lane) {
+    return (lane & kDistance ? kLanes - kDistance : 0) + lane + kSecond * kDistance;
+  }
+};
+
+// One stage of Fold for two vectors at once. Of two lanes kDistance apart, the first gets a's result and the other b's.
+template <int kDistance, typename Combine>
+TREADLE_INLINE Vec FoldBoth(Vec a, Vec b, Combine combine) {
+  return combine(Shuffle<Paired<kDistance, false>>(a, b), Shuffle<Paired<kDistance, true>>(a, b));
+}
+
+// Lane i gets the Fold of x[i], for less than half of the work.
+template <int kCount = kLanes, typename Combine>
+TREADLE_INLINE Vec FoldEach(const Vec* x, Combine combine) {
+  if constexpr (kCount == 1) {
+    return *x;
+  } else {
+    constexpr int kPart = kCount / 2;
+    return FoldBoth<kPart>(FoldEach<kPart>(x, combine), FoldEach<kPart>(x + kPart, combine), combine);
+  }
+}
+
 constexpr auto kSum = [](auto a, auto b) { return a + b; };
 constexpr auto kMax = [](Vec a, Vec b) { return Max(a, b); };
 constexpr auto kMin = [](Vec a, Vec b) { return Min(a, b); };
 
 TREADLE_INLINE float SumOfLanes(Vec x) { return Fold(x, kSum)[0]; }
 TREADLE_INLINE float MaxOfLanes(Vec x) { return Fold(x, kMax)[0]; }
+
+TREADLE_INLINE Vec Sqrt(Vec x) {
+  Vec roots;
+  TREADLE_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) roots[lane] = __builtin_sqrtf(x[lane]);
+  return roots;
+}
 
 // Adding this to a float below 2^22 rounds it to the nearest integer, which then fills the low bits.
 constexpr float kRounder = 0x1.8p23f;

@@ -100,7 +100,12 @@ class Attention {
       const int first = block.count * tile / tiles, end = block.count * (tile + 1) / tiles;
       float* partials[kTileRows];
       for (int i = first; i < end; ++i) partials[i - first] = partial(i);
-      span.Attend(queries + first, end - first, partials);
+      if (tile && end - first == kTileRows) {
+        span.template Attend<false, kTileRows>(queries + first, partials);
+      } else {
+        WithConstant<kTileRows>(end - first,
+                                [&](auto rows) { span.template Attend<true, rows>(queries + first, partials); });
+      }
       for (int i = first; i < end; ++i) then(i);
     }
   }

@@ -131,9 +131,10 @@ struct Band {
 // The body of the linear kernels. A task is a block of panels for a band of rows.
 template <typename Product, typename Args>
 void Multiply(const Product& product, const void* weight, const Args& args, Team& team) {
-  // A band of inputs stays in the second-level cache while the weights stream past it.
-  constexpr int64_t kBandBytes = 192 << 10;
-  const int64_t band_tiles = std::clamp<int64_t>(kBandBytes / (product.RowBytes() * kTileRows), 4, 24);
+  // A band of inputs stays in the second-level cache while the weights stream past it. Processors with wide vectors
+  // have twice as much of that.
+  constexpr int64_t kBandBytes = kLanes == 16 ? 384 << 10 : 192 << 10, kMostTiles = kLanes == 16 ? 48 : 24;
+  const int64_t band_tiles = std::clamp<int64_t>(kBandBytes / (product.RowBytes() * kTileRows), 4, kMostTiles);
   const int64_t rows = *args.rows, tiles = CeilDiv(rows, kTileRows);
   const int64_t bands = args.bands ? args.bands[0] : CeilDiv(tiles, band_tiles);
   const auto band_of = [&](int64_t index) -> Band {

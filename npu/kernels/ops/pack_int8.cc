@@ -10,11 +10,12 @@ template <typename T, typename Args>
 TREADLE_INLINE BFloat QuantizeGroup(const T* row, int64_t group, const Args& args, int8_t* bytes) {
   Group x;
   Rotate(row + group * kGroup, args.width - group * kGroup, args.signs, x);
-  const float exact = Scale<false>(x);
+  const Vec peak = Fold(Peaks<false>(x), kMax);
+  const float exact = Scale<false>(peak, Fold(ChainSquares(x, 1 / peak[0]), kMax))[0];
   // Rounded up to bfloat16, since a smaller scale would break the bounds.
   const uint32_t bits = exact == exact ? (Read<uint32_t>(&exact) + 0xffff) & 0xffff0000 : 0x7fc00000;
   GroupBytes rounded;
-  RoundToBytes(x, Read<float>(&bits), rounded);
+  RoundToBytes(x, 1 / Read<float>(&bits), rounded);
   std::memcpy(bytes, rounded, kGroup);
   return {static_cast<uint16_t>(bits >> 16)};
 }

@@ -28,23 +28,29 @@ TREADLE_INLINE void Correct(const GroupBytes& bytes, int32_t* corrections) {
   }
 }
 
-// A group's work is one long chain of dependent steps. So several groups take each stage together, and overlap.
+// A group's work is one long chain of dependent steps. So several groups take each stage together, and their scales
+// are worked out in the lanes of one vector.
 template <typename Weights>
 void QuantizeRow(const float* x, int64_t width, const float* signs, InputGroup* out) {
-  constexpr int kAtOnce = 16;
-  Group rotated[kAtOnce];
-  for (; width > 0; x += kAtOnce * kGroup, width -= kAtOnce * kGroup, out += kAtOnce) {
-    const int count = std::min<int64_t>(kAtOnce, CeilDiv(width, kGroup));
+  Group rotated[kLanes];
+  Vec each[kLanes];
+  for (; width > 0; x += kLanes * kGroup, width -= kLanes * kGroup, out += kLanes) {
+    const int count = std::min<int64_t>(kLanes, CeilDiv(width, kGroup));
+    std::fill(each + count, each + kLanes, Splat(1));
     for (int g = 0; g < count; ++g) {
       Group group;
       Rotate(x + g * kGroup, width - g * kGroup, signs, group);
       TREADLE_UNROLL
       for (int v = 0; v < kGroupVectors; ++v) rotated[g][v] = group[v];
     }
-    for (int g = 0; g < count; ++g) out[g].scale = Scale<true>(rotated[g]);
+    for (int g = 0; g < count; ++g) each[g] = Peaks<true>(rotated[g]);
+    const Vec peaks = FoldEach(each, kMax), factors = 1 / peaks;
+    for (int g = 0; g < count; ++g) each[g] = ChainSquares(rotated[g], factors[g]);
+    const Vec scales = Scale<true>(peaks, FoldEach(each, kMax)), inverses = 1 / scales;
     for (int g = 0; g < count; ++g) {
       GroupBytes bytes;
-      RoundToBytes(rotated[g], out[g].scale, bytes);
+      out[g].scale = scales[g];
+      RoundToBytes(rotated[g], inverses[g], bytes);
       Weights::Arrange(bytes);
       std::memcpy(out[g].values, bytes, kGroup);
       Correct<Weights>(bytes, out[g].corrections);

@@ -39,26 +39,26 @@ class Span {
     }
   }
 
-  // `queries` are in order of position. One that sees none of the span gets a partial that means nothing.
-  void Attend(const Query<T>* queries, int count, float* const* partials) const {
-    const Keys keys = {Clip(queries[0].begin) / kPageSize * kPageSize, Clip(queries[count - 1].end)};
+  // `queries` are in order of position. One that sees none of the span gets a partial that means nothing. The first
+  // tile to meet the span fetches it for the others.
+  template <bool kIsFirst, int kRows>
+  void Attend(const Query<T>* queries, float* const* partials) const {
+    const Keys keys = {Clip(queries[0].begin) / kPageSize * kPageSize, Clip(queries[kRows - 1].end)};
     if (keys.end <= keys.begin) return;
-    alignas(kCacheLine) Scores scores[kTileRows];
-    alignas(kCacheLine) Element rounded[kTileRows][kSpan + kMostPanels * kPageSize];
-    float scales[kTileRows];
-    WithConstant<kTileRows>(count, [&](auto rows) { Score<rows>(queries, keys, scores); });
-    Softmax(queries, count, keys, scores, partials);
-    if (kIsInteger) ScaleWeights(count, keys, scores, scales);
+    alignas(kCacheLine) Scores scores[kRows];
+    Score<kIsFirst, kRows>(queries, keys, scores);
+    Mask(queries, kRows, keys, scores);
+    float scales[kRows];
+    Softmax<kRows>(keys, scores, partials, scales);
     // A key that only another query may see has weight 0, and leaves this one's sums as they were.
-    WithConstant<kTileRows>(count, [&](auto rows) {
-      if (args_.is_latent) return SumKeys<rows>(scores, keys, partials);
-      if constexpr (kIsInteger) {
-        for (int r = 0; r < rows; ++r) RoundWeights(scores[r], keys, scales[r], rounded[r]);
-        SumValues<rows>(rounded, scales, keys, partials);
-      } else {
-        SumValues<rows>(scores, nullptr, keys, partials);
-      }
-    });
+    if (args_.is_latent) return SumKeys<kRows>(scores, keys, partials);
+    if constexpr (kIsInteger) {
+      alignas(kCacheLine) Element rounded[kRows][kSpan + kMostPanels * kPageSize];
+      for (int r = 0; r < kRows; ++r) RoundWeights(scores[r], keys, scales[r], rounded[r]);
+      SumValues<kIsFirst, kRows>(rounded, scales, keys, partials);
+    } else {
+      SumValues<kIsFirst, kRows>(scores, nullptr, keys, partials);
+    }
   }
 
  private:
@@ -85,7 +85,7 @@ class Span {
 
   // In decoding the cache comes from memory, and its pages may lie anywhere. So scoring fetches the values, and summing
   // the values fetches the next span's keys.
-  template <int kRows>
+  template <bool kFetches, int kRows>
   __attribute__((noinline)) void Score(const Query<T>* queries, Keys keys, Scores* scores) const {
     constexpr int kPanels = PanelsFor(kRows);
     const Element* rows[kRows];
@@ -100,7 +100,7 @@ class Span {
       }
       Sum sums[kRows][kPanels * kPanelVectors];
       Clear(sums);
-      Accumulate<true>(rows, 0, args_.head_dim, panels, later, sums);
+      Accumulate<kFetches>(rows, 0, args_.head_dim, panels, later, sums);
       TREADLE_UNROLL
       for (int v = 0; v < kPanels * kPanelVectors; ++v) {
         const Vec of_keys = kIsInteger ? Load(scales[v / kPanelVectors] + v % kPanelVectors * kLanes) : Splat(1);
@@ -112,8 +112,8 @@ class Span {
     }
   }
 
-  // Turns the scores that each query sees into unnormalised weights, and the others into 0.
-  void Softmax(const Query<T>* queries, int count, Keys keys, Scores* scores, float* const* partials) const {
+  // Caps the scores that each query sees, and makes the others minus infinity.
+  void Mask(const Query<T>* queries, int count, Keys keys, Scores* scores) const {
     const int end = keys.PaddedEnd();
     for (int r = 0; r < count; ++r) {
       float* row = scores[r];
@@ -127,39 +127,40 @@ class Span {
       };
       for (int i = keys.begin; i < from; i += kLanes) mask(i);
       for (int i = std::max(to / kLanes * kLanes, keys.begin); i < end; i += kLanes) mask(i);
-      Vec peaks = Splat(-0x1p127f);
-      for (int i = keys.begin; i < end; i += kLanes) peaks = Max(peaks, Load(row + i));
-      partials[r][kPeak] = MaxOfLanes(peaks);
-    }
-    for (int r = 0; r < count; ++r) {
-      const float peak = partials[r][kPeak];
-      Vec totals = {};
-      for (int i = keys.begin; i < end; i += kLanes) {
-        const Vec weights = Exp2<kIsInteger>(Load(scores[r] + i) - peak);
-        Store(scores[r] + i, weights);
-        totals += weights;
-      }
-      partials[r][kTotal] = SumOfLanes(totals);
     }
   }
 
-  // Multiplies each weight by its value's scale. A row's own scale makes its weights add up to kShortNorm, so that its
-  // sums of 16-bit values stay within 31 bits.
-  void ScaleWeights(int count, Keys keys, Scores* weights, float* scales) const {
-    alignas(kCacheLine) float of_values[kSpan];
+  // Turns scores into unnormalised weights, which take in their values' scales. A row's own scale makes those add up to
+  // kShortNorm, so that its sums of 16-bit values stay within 31 bits. Rows go side by side, so that none waits.
+  template <int kRows>
+  __attribute__((noinline)) void Softmax(Keys keys, Scores* scores, float* const* partials, float* scales) const {
+    Vec peaks[kRows], sums[2][kRows];
+    Clear(sums);
+    TREADLE_UNROLL
+    for (Vec& peak : peaks) peak = Splat(-0x1p127f);
+    for (int i = keys.begin; i < keys.PaddedEnd(); i += kLanes) {
+      TREADLE_UNROLL
+      for (int r = 0; r < kRows; ++r) peaks[r] = Max(peaks[r], Load(scores[r] + i));
+    }
+    TREADLE_UNROLL
+    for (Vec& peak : peaks) peak = Fold(peak, kMax);
     for (int i = keys.begin; i < keys.PaddedEnd(); i += kLanes) {
       // What a page's earlier holder left may be NaN.
-      const Vec stored = Load(scales_[i / kPageSize] + kPageSize + i % kPageSize);
-      Store(of_values + i, kLaneIndices + i < keys.end ? stored : Vec{});
-    }
-    for (int r = 0; r < count; ++r) {
-      Vec totals = {};
-      for (int i = keys.begin; i < keys.PaddedEnd(); i += kLanes) {
-        const Vec scaled = Load(weights[r] + i) * Load(of_values + i);
-        Store(weights[r] + i, scaled);
-        totals += scaled;
+      const Vec stored = kIsInteger ? Load(scales_[i / kPageSize] + kPageSize + i % kPageSize) : Vec{};
+      const Vec of_values = kIsInteger ? (kLaneIndices + i < keys.end ? stored : Vec{}) : Splat(1);
+      TREADLE_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const Vec weights = Exp2<kIsInteger>(Load(scores[r] + i) - peaks[r]);
+        Store(scores[r] + i, weights * of_values);
+        sums[0][r] += weights;
+        sums[1][r] = MulAdd(weights, of_values, sums[1][r]);
       }
-      scales[r] = SumOfLanes(totals) * (1 / kShortNorm);
+    }
+    TREADLE_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      partials[r][kPeak] = peaks[r][0];
+      partials[r][kTotal] = SumOfLanes(sums[0][r]);
+      if (kIsInteger) scales[r] = SumOfLanes(sums[1][r]) * (1 / kShortNorm);
     }
   }
 
@@ -170,7 +171,7 @@ class Span {
       Write(out + i, PackShorts(rounded(i), rounded(i + kLanes)));
   }
 
-  template <int kRows, typename Weights>
+  template <bool kFetches, int kRows, typename Weights>
   __attribute__((noinline)) void SumValues(const Weights* weights, const float* scales, Keys keys,
                                            float* const* partials) const {
     constexpr int kPanels = PanelsFor(kRows);
@@ -190,7 +191,7 @@ class Span {
           panels[p] = values_[key / kPageSize] + held[p] * Pages<T>::kValuePanel;
           later[p] = next_keys_[key / kPageSize] + held[p] * Pages<T>::kValuePanel;
         }
-        Accumulate<true>(rows, key, std::min(key + kPageSize, keys.end), panels, later, sums);
+        Accumulate<kFetches>(rows, key, std::min(key + kPageSize, keys.end), panels, later, sums);
       }
       TREADLE_UNROLL
       for (int r = 0; r < kRows; ++r) {
