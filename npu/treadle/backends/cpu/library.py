@@ -44,7 +44,6 @@ class Kernels:
             raise UserError(f"TREADLE_KERNELS is {self.instruction_set}; this processor runs {', '.join(supported)}")
         self._library = _load(self.instruction_set)
         places = thread_places(threads, host.numa_nodes())
-        self.spans_nodes = bool(places)
         masks = (sum(1 << cpu for cpu in cpus if cpu < 1024).to_bytes(128, "little") for cpus in places)
         sets = (_CpuSet * threads)(*map(_CpuSet.from_buffer_copy, masks)) if places else None
         self._pool = self._library.treadle_pool_create(threads, sets)

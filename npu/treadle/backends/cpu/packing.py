@@ -118,10 +118,10 @@ class Packer:
         return Matrix(matrix.layout, matrix.tensors | {"weight": self._take(stored.shape, stored.dtype, stored)})
 
     def _take(self, shape: tuple[int, ...], dtype: torch.dtype, source: Tensor | None = None) -> Tensor:
+        """The system clears a huge page in the thread that first writes to it, so all threads share that work."""
         weight = self._arena.take(shape, dtype)
-        if source is not None or self._kernels.spans_nodes:
-            copied = None if source is None else source.flatten().view(torch.uint8)
-            self._kernels.run(ops.first_touch(copied, weight.flatten().view(torch.uint8)))
+        copied = None if source is None else source.flatten().view(torch.uint8)
+        self._kernels.run(ops.first_touch(copied, weight.flatten().view(torch.uint8)))
         return weight
 
     def _allocate(self, layout: Layout, projections: Sequence[Projection]) -> dict[str, Tensor]:
