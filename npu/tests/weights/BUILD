@@ -21,6 +21,7 @@ pytest_test(
     srcs = [
         "test_checkpoints.py",
         "test_gguf.py",
+        "test_gguf_encoders.py",
         "test_hub.py",
         "test_llama_cpp.py",
         "test_prequantized.py",

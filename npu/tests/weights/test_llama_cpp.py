@@ -166,7 +166,7 @@ for folder in map(pathlib.Path, sys.argv[1:]):
 """
 
 
-@pytest.mark.parametrize("name", VOCABULARIES.split())
+@pytest.mark.parametrize("name", [*VOCABULARIES.split(), "bert-bge"])
 def test_a_real_vocabulary(tmp_path, name):
     file = SOURCE / f"models/ggml-vocab-{name}.gguf"
     for own, text in tokenizer_files(read_header(file).keys).items():
@@ -176,7 +176,11 @@ def test_a_real_vocabulary(tmp_path, name):
     expected = [list(map(int, line.split())) for line in Path(f"{file}.out").read_text().splitlines()]
     assert len(texts) > 40
     assert [tokenizer.encode(text, add_special_tokens=False) for text in texts] == expected
-    assert [tokenizer.decode(ids) for ids in expected] == texts
+    decoded = [tokenizer.decode(ids) for ids in expected]
+    if name == "bert-bge":  # WordPiece loses case, accents and spacing.
+        assert decoded[texts.index("Hello, world!")] == "hello , world !"
+    else:
+        assert decoded == texts
 
 
 def test_gemma_4_stops_where_a_tool_answers():
@@ -220,4 +224,6 @@ def test_a_converted_family_gives_the_logits_of_its_source(converted, family, mo
 
 def test_every_architecture_is_among_them(converted):
     files = converted.rglob("ALL_F32.gguf")
-    assert {read_header(file).keys.text("general.architecture") for file in files} == set(ARCHITECTURES)
+    assert {read_header(file).keys.text("general.architecture") for file in files} == set(ARCHITECTURES) - {
+        "bert"
+    }  # See test_gguf_encoders.py.

@@ -40,6 +40,13 @@ class PoolingConfig:
     default_prompt: str = ""
 
 
+def pooling_files(mode: str) -> dict[str, str]:
+    """The text of those that pool in this way, and normalise."""
+    paths = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
+    modules = [{"type": f"sentence_transformers.models.{kind}", "path": path} for kind, path in paths.items()]
+    return {MODULES_FILE: json.dumps(modules), _POOLING: json.dumps({"pooling_mode": mode})}
+
+
 def has_pooling(folder: Path) -> bool:
     return any(kind == "Pooling" for kind, _ in _modules(folder))
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import xxhash
 
 from treadle.config.json_file import Config
+from treadle.config.pooling import pooling_files
 from treadle.text.gguf_vocabulary import tokenizer_files, unused_sampling
 from treadle.weights.gguf.header import Header
 
@@ -28,7 +29,8 @@ def small_files(header: Header, config: Config) -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "treadle", "gguf")
     if os.path.isfile(cache / name / "config.json"):
         return cache / name
-    files = tokenizer_files(header.keys) | {"config.json": config_text}
+    pooling = pooling_files(config.text("pooling_mode")) if "pooling_mode" in config else {}
+    files = tokenizer_files(header.keys) | pooling | {"config.json": config_text}
     with contextlib.suppress(OSError):
         return _write(files, cache / name)
     scratch = Path(tempfile.mkdtemp(prefix="treadle-"))
@@ -38,9 +40,9 @@ def small_files(header: Header, config: Config) -> Path:
 
 def _write(files: dict[str, str], folder: Path) -> Path:
     """Other ranks may be writing the same. Each file appears whole, and the last says that all are there."""
-    folder.mkdir(parents=True, exist_ok=True)
     for name, text in files.items():
-        partial = folder / f".{name}.{os.urandom(4).hex()}"
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        partial = folder / f".{os.urandom(8).hex()}"
         partial.write_text(text)
         partial.replace(folder / name)
     return folder

@@ -164,7 +164,8 @@ def _open_gguf(name: str, file: Path, vocab_file: PathLike | None, random_weight
         vectors + [f"{each.name}.{part}" for each in linears(spec) for part in ["weight"] + ["bias"] * each.bias]
     )
     tensors, vocab_file = RandomTensors() if random_weights else own, None if vocab_file is None else Path(vocab_file)
-    return Source(name, small_files(header, own.config), vocab_file, spec, None, tensors, own.dtype("matrices"), False)
+    folder = small_files(header, own.config)
+    return Source(name, folder, vocab_file, _spec(folder, own.config), None, tensors, own.dtype("matrices"), False)
 
 
 def _spec(folder: Path, config: Config) -> Spec:

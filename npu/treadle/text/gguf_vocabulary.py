@@ -1,7 +1,11 @@
 """A GGUF file's vocabulary, as the tokenizer files of a Hugging Face folder. It splits text as llama.cpp does."""
 
+import base64
 import json
+import re
 from typing import Any
+
+from tokenizers import normalizers
 
 from treadle.config.json_file import Config
 from treadle.text.tokenizer_config import SPACE
@@ -30,7 +34,7 @@ def _cased_words(digits: str, ending: str = "", after_signs: str = "/", limit: s
 
 # By the names in `tokenizer.ggml.pre`, the patterns that cut a text in turn.
 _PATTERNS = {
-    "gpt-2 phi-2 mpt olmo granite-docling": [_GPT2],
+    "gpt-2 phi-2 mpt olmo granite-docling roberta-bpe": [_GPT2],
     "smollm starcoder refact command-r": [_DIGIT, _GPT2],
     "llama3 llama-v3 llama-bpe falcon3 lfm2 dbrx smaug-bpe glm4 glm5": [_words(_DIGITS)],
     "qwen2 deepseek-r1-qwen hunyuan": [_words(_DIGIT)],
@@ -63,6 +67,7 @@ _END_TOKENS = (
     *("<|call|>", "<end_of_turn>", "<turn|>", "<eos>", "<|user|>", "<|observation|>", "[EOT]", "[EOS]"),
     *("<|tool_response>", "[e~[", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
 )
+_MODELS = ["gpt2", "llama", "gemma4", "bert", "t5"]
 _SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
 _SAMPLING |= {name: name for name in ("top_k", "top_p", "min_p")}
 
@@ -73,15 +78,22 @@ def tokenizer_files(keys: Config) -> dict[str, str]:
     kinds = keys.items("tokenizer.ggml.token_type", int) or [_NORMAL] * len(tokens)
     if not tokens or len(kinds) != len(tokens):
         raise UserError(f"{keys.where} has {len(tokens)} tokens, and {len(kinds)} types for them")
+    model, pre = keys.choice("tokenizer.ggml.model", _MODELS), keys.text("tokenizer.ggml.pre", "")
+    if model == "bert":
+        tokens = list(map(_as_word_piece, tokens, kinds))
     ids = {token: index for index, token in enumerate(tokens)}
     stated = {
         role: keys.size(key, least=0, most=len(tokens) - 1)
         for role in ("bos", "eos", "eot", "eom", "unknown", "padding")
         if (key := f"tokenizer.ggml.{role}_token_id") in keys
     }
-    model, pre = keys.choice("tokenizer.ggml.model", ["gpt2", "llama", "gemma4"]), keys.text("tokenizer.ggml.pre", "")
     ends = {stated[role] for role in ("eos", "eot", "eom") if role in stated} | _spelt_ends(ids, kinds)
-    definition = _byte_level(keys, ids, pre) if model == "gpt2" else _sentencepiece(keys, ids, tokens, kinds)
+    if model == "gpt2":
+        definition = _byte_level(keys, ids, pre)
+    elif model == "bert":
+        definition = _word_piece(keys, ids, tokens)
+    else:
+        definition = _unigram(keys, tokens) if model == "t5" else _sentencepiece(keys, ids, tokens, kinds)
     strips = any(name in keys.text("general.name", "").lower() for name in ("phi-3", "phi3")) and model == "llama"
     flags = dict.fromkeys(["single_word", "lstrip", "normalized"], False)
     definition["added_tokens"] = [
@@ -90,12 +102,12 @@ def tokenizer_files(keys: Config) -> dict[str, str]:
         for index, (token, kind) in enumerate(zip(tokens, kinds, strict=True))
         if (kind in (_UNKNOWN, _CONTROL, _USER_DEFINED) or index in ends) and token and ids[token] == index
     ]
-    usual = {"bos": model != "gpt2" or pre in _LIKE_LLAMA3, "eos": False}
+    usual = {"bos": model in ("llama", "gemma4") or pre in _LIKE_LLAMA3, "eos": model == "t5"}
     before, after = (
         [stated[role]] if role in stated and keys.switch(f"tokenizer.ggml.add_{role}_token", adds) else []
         for role, adds in usual.items()
     )
-    definition["post_processor"] = _surrounding(before, after, tokens)
+    definition.setdefault("post_processor", _surrounding(before, after, tokens))
     names = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
     settings: dict[str, Any] = {name: tokens[stated[role]] for role, name in names.items() if role in stated}
     templates = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
@@ -127,7 +139,7 @@ def _surrounding(before: list[int], after: list[int], tokens: list[str]) -> dict
     first, last = ([{"SpecialToken": {"id": str(i), "type_id": 0}} for i in each] for each in (before, after))
     single = [*first, {"Sequence": {"id": "A", "type_id": 0}}, *last]
     known = {str(i): {"id": str(i), "ids": [i], "tokens": [tokens[i]]} for i in before + after}
-    pair = [*single, {"Sequence": {"id": "B", "type_id": 0}}]
+    pair = [*single, *last, {"Sequence": {"id": "B", "type_id": 0}}, *last]  # As in RoBERTa.
     return {"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": known}
 
 
@@ -156,8 +168,7 @@ def _sentencepiece(keys: Config, ids: dict[str, int], tokens: list[str], kinds: 
     """With no list of merges, two neighbours join if that makes a token, the one with the highest score first."""
     is_scored = keys.text("tokenizer.ggml.model") == "llama"
     if is_scored:
-        if len(scores := keys.items("tokenizer.ggml.scores", float)) != len(tokens):
-            raise UserError(f"{keys.where} has {len(tokens)} tokens, and {len(scores)} scores for them")
+        scores = _scores(keys, tokens)
         ranked = sorted((token for token in ids if kinds[ids[token]] == _NORMAL), key=lambda token: -scores[ids[token]])
         splits = ((token[:cut], token[cut:]) for token in ranked for cut in range(len(token) - 1, 0, -1))
         merges = [(left, right) for left, right in splits if left in ids and right in ids]
@@ -171,6 +182,62 @@ def _sentencepiece(keys: Config, ids: dict[str, int], tokens: list[str], kinds: 
         "normalizer": {"type": "Sequence", "normalizers": encoding},
         "model": {"type": "BPE", "vocab": ids, "merges": merges, "byte_fallback": True},
         "decoder": {"type": "Sequence", "decoders": decoding},
+    }
+
+
+def _scores(keys: Config, tokens: list[str]) -> list[float]:
+    if len(scores := keys.items("tokenizer.ggml.scores", float)) != len(tokens):
+        raise UserError(f"{keys.where} has {len(tokens)} tokens, and {len(scores)} scores for them")
+    return scores
+
+
+def _token_id(keys: Config, tokens: list[str], role: str, usual: int) -> int:
+    return keys.size(f"tokenizer.ggml.{role}_token_id", usual, least=0, most=len(tokens) - 1)
+
+
+def _unigram(keys: Config, tokens: list[str]) -> dict[str, Any]:
+    """SentencePiece's other model, which XLM-RoBERTa has."""
+    scheme = "always" if keys.switch("tokenizer.ggml.add_space_prefix", False) else "never"
+    spaces = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme}
+    cuts = [{"type": "WhitespaceSplit"}] * keys.switch("tokenizer.ggml.remove_extra_whitespaces", False)
+    vocabulary = list(zip(tokens, _scores(keys, tokens), strict=True))
+    return {
+        "normalizer": _character_map(keys),
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*cuts, spaces]},
+        "model": {"type": "Unigram", "vocab": vocabulary, "unk_id": _token_id(keys, tokens, "unknown", 2)},
+        "decoder": spaces,
+    }
+
+
+def _character_map(keys: Config) -> dict[str, Any] | None:
+    if not (table := bytes(each & 255 for each in keys.items("tokenizer.ggml.precompiled_charsmap", int))):
+        return None
+    try:
+        normalizers.Precompiled(table)  # Inside a tokenizer.json, a damaged one makes the library panic.
+    except Exception as error:  # It raises nothing narrower.
+        raise UserError(f"{keys.where}: tokenizer.ggml.precompiled_charsmap is damaged; fetch it again") from error
+    return {"type": "Precompiled", "precompiled_charsmap": base64.b64encode(table).decode()}
+
+
+def _as_word_piece(token: str, kind: int) -> str:
+    """The converter marks where a word starts, and WordPiece where it goes on. Early files leave brackets bare."""
+    if kind in (_UNKNOWN, _CONTROL) or re.fullmatch(r"\[.+\]", token):
+        return token
+    return token[1:] if token.startswith(SPACE) else f"##{token}"
+
+
+def _word_piece(keys: Config, ids: dict[str, int], tokens: list[str]) -> dict[str, Any]:
+    roles = {"unknown": 100, "bos": 101, "seperator": 102}  # So the key is spelt.
+    unknown, first, last = (_token_id(keys, tokens, *each) for each in roles.items())
+    lowers = keys.switch("tokenizer.ggml.normalizer.lowercase", True)
+    cleaning = {"lowercase": lowers, "strip_accents": keys.switch("tokenizer.ggml.normalizer.strip_accents", lowers)}
+    pieces = {"unk_token": tokens[unknown], "continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
+    return {
+        "normalizer": {"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True, **cleaning},
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "model": {"type": "WordPiece", "vocab": ids, **pieces},
+        "post_processor": {"type": "BertProcessing", "cls": [tokens[first], first], "sep": [tokens[last], last]},
+        "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": False},
     }
 
 

@@ -100,6 +100,7 @@ _NEMOTRON = (
 _GPT2 = {"layer_norm_epsilon": "attention.layer_norm_epsilon", "n_inner": "feed_forward_length"}
 
 ARCHITECTURES = {
+    "bert": Architecture("bert", {"layer_norm_eps": "attention.layer_norm_epsilon"}, derive.bert),
     "deepseek2": Architecture("deepseek_v3", _SHARED | _LATENT, derive.deepseek),
     "deepseek32": Architecture("deepseek_v32", _SHARED | _LATENT | _INDEXER, derive.deepseek),
     "deepseek4": Architecture("deepseek_v4", _SHARED | _INDEXER | _DEEPSEEK4, derive.deepseek4),
@@ -131,7 +132,7 @@ ARCHITECTURES = {
     "nemotron_h_moe": Architecture("nemotron_h", _NEMOTRON, derive.nemotron),
     "phi3": Architecture("phi3", {"sliding_window": "attention.sliding_window"}),
     "qwen2": Architecture("qwen2"),
-    "qwen3": Architecture("qwen3"),
+    "qwen3": Architecture("qwen3", {}, derive.pooling),
     "qwen35": Architecture("qwen3_5_text", _QWEN35, derive.qwen35, shifts_norms=True, tiles_heads=True),
     "qwen35moe": Architecture("qwen3_5_moe_text", _QWEN35, derive.qwen35, shifts_norms=True, tiles_heads=True),
     "qwen3moe": Architecture("qwen3_moe", {}, lambda keys: {"norm_topk_prob": True}),

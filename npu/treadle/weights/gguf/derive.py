@@ -1,5 +1,7 @@
 """The settings of config.json that are no key of a GGUF file, but follow from several keys or from its tensors."""
 
+import math
+
 from treadle.weights.gguf.keys import Keys, Values, rope_settings
 
 _EPS = "attention.layer_norm_rms_epsilon"
@@ -8,6 +10,28 @@ _SLIDING, _FULL, _LINEAR = "sliding_attention", "full_attention", "linear_attent
 
 def llama(keys: Keys) -> Values:
     return {"model_type": "mixtral", "rms_norm_eps": keys.number(_EPS)} if keys.get("expert_count") else {}
+
+
+def pooling(keys: Keys) -> Values:
+    """With none stated, or with a reranker's, the tensors say what the model is."""
+    mode = {1: "mean", 2: "cls", 3: "lasttoken"}.get(keys.size("pooling_type", 0, least=0, most=4))
+    return {"pooling_mode": mode} if mode else {}
+
+
+def bert(keys: Keys) -> Values:
+    """RoBERTa is written as BERT, without its unused positions."""
+    if not (types := keys.tensors.get("token_types.weight")):
+        raise keys.refuse("there is no tensor token_types.weight")
+    values = pooling(keys) | {"type_vocab_size": math.prod(types.shape[:-1])}
+    keys.unread.discard("classifier.output_labels")
+    if not (classifier := keys.tensors.get("cls.output.weight") or keys.tensors.get("cls.weight")):
+        return values
+    if not (keys.has("cls.weight") and keys.has("cls.output.weight")):
+        raise keys.refuse(
+            "the converter has left out this reranker's pooler, which its scores need; use its safetensors"
+        )
+    labels = math.prod(classifier.shape[:-1])
+    return values | {"architectures": ["BertForSequenceClassification"], "num_labels": labels, "pooling_mode": None}
 
 
 def windows(keys: Keys, period: int) -> Values:

@@ -13,6 +13,7 @@ _COMMON = {
     r"^model\.layers\.(\d+)\.router\.per_expert_scale$": r"blk.\1.ffn_down_exps.scale",
 }
 _OWN = {
+    "bert": {r"^pooler\.dense": "cls", r"^classifier": "cls.output"},
     "deepseek4": {
         r"^layers\.": "blk.",
         r"^embed\.": "token_embd.",

@@ -56,9 +56,11 @@ class GgufTensors(Tensors):
         """
         used = self._claimed | {each for name in names for each in self._stored_names(name)}
         layers, sharing = self.config.size("num_hidden_layers"), self.config.size("num_kv_shared_layers", 0, least=0)
+        may_share = self._architecture.model_type == "glm_moe_dsa"
+        indexing = {name.partition(".indexer.")[0] for name in used}
         for name in self._header.tensors.keys() - used:
             layer = re.match(r"blk\.(\d{1,9})\.(attn_[kv][._])?", name)
-            if ".indexer." in name and self._architecture.model_type == "glm_moe_dsa":
+            if may_share and ".indexer." in name and name.partition(".indexer.")[0] not in indexing:
                 continue
             if not (layer and int(layer[1]) >= layers - sharing * bool(layer[2])):
                 model_type = self.config.text("model_type")
