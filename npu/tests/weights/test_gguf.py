@@ -126,7 +126,7 @@ def test_eval_and_convert(tmp_path, capsys):
     [
         ({"architecture": "rwkv7"}, "architecture 'rwkv7'"),
         ({"keys": {"tokenizer.ggml.pre": "viking"}}, "unknown pre-tokenizer 'viking'"),
-        ({"keys": {"tokenizer.ggml.model": "t5"}}, "tokenizer.ggml.model must be"),
+        ({"keys": {"tokenizer.ggml.model": "rwkv"}}, "tokenizer.ggml.model must be"),
         ({"keys": {"general.type": "adapter"}}, "is no model"),
         ({"keys": {"llama.attention.causal": False}}, "is_causal is false"),
         ({"keys": {"llama.feed_forward_length": 64}}, r"ffn_gate\.weight has shape \[32, 32\]"),
