@@ -29,7 +29,7 @@ TREADLE_INLINE IntVec SwapShorts(IntVec x) { return (IntVec)((BitVec)x << 16 | (
 struct Int4Group {
   static constexpr int kSummedQuads = kQuads;
   static constexpr uint32_t kBias = kLevelBias;
-  static constexpr bool kHasUnits = true, kIsPacked = true, kHasHalves = true;
+  static constexpr bool kHasUnits = true, kIsPacked = true, kSwapsLanes = kWideQuads;
 
   uint8_t levels[kOctets][kPanel][kQuad];  // Plus kLevelBias.
   int8_t scales[kPanel][kChains];

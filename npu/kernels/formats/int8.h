@@ -31,7 +31,7 @@ struct InputGroup {
 struct WeightGroup {
   static constexpr int kSummedQuads = kWideQuads ? kQuads : kRun / kQuad;  // That AddQuads adds up with no loss.
   static constexpr uint32_t kBias = kSignedWeights ? 0 : kWeightBias;      // Of what Quad gives.
-  static constexpr bool kHasUnits = false, kIsPacked = false, kHasHalves = false;
+  static constexpr bool kHasUnits = false, kIsPacked = false, kSwapsLanes = false;
 
   uint8_t values[kQuads][kPanel][kQuad];  // Plus kWeightBias.
   BFloat scales[kPanel];

@@ -8,7 +8,7 @@ namespace {
 // A group of int4, spread out once for many rows.
 struct Unpacked {
   static constexpr int kSummedQuads = Int4Group::kSummedQuads;
-  static constexpr bool kHasUnits = true, kIsPacked = false, kHasHalves = true;
+  static constexpr bool kHasUnits = true, kIsPacked = false, kSwapsLanes = Int4Group::kSwapsLanes;
 
   BitVec quads[kQuads][kPanelVectors];
   IntVec multipliers[kPanelVectors];
@@ -92,7 +92,7 @@ struct QuantizedProduct {
                                       const Weights* const (&weights)[kPanels], int64_t distance,
                                       Vec (&sums)[kRows][kVectors]) {
     constexpr int kSummed = Weights::kSummedQuads;
-    constexpr bool kSwaps = kWideQuads && Weights::kHasHalves;
+    constexpr bool kSwaps = Weights::kSwapsLanes;
     IntVec dots[kRows][kVectors];
     TREADLE_UNROLL
     for (int first = 0; first < kQuads; first += kSummed) {

@@ -11,7 +11,7 @@ namespace {
 template <typename Weights>
 TREADLE_INLINE void Correct(const GroupBytes& bytes, int32_t* corrections) {
   using Sums = std::conditional_t<kWideQuads, IntVec, ShortVec>;
-  constexpr bool kSwaps = kWideQuads && Weights::kHasHalves;
+  constexpr bool kSwaps = Weights::kSwapsLanes;
   constexpr int kSummed = Weights::kSummedQuads, kStep = std::max(kSummed, kLanes);
   TREADLE_UNROLL
   for (int first = 0; first < kQuads; first += kStep) {

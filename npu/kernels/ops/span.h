@@ -39,14 +39,14 @@ class Span {
     }
   }
 
-  // `queries` are in order of position. One that sees none of the span gets a partial that means nothing. The first
-  // tile to meet the span fetches it for the others.
-  template <bool kIsFirst, int kRows>
+  // `queries` are in order of position. One that sees none of the span gets a partial that means nothing. Only the
+  // first tile to meet the span needs kFetches.
+  template <bool kFetches, int kRows>
   void Attend(const Query<T>* queries, float* const* partials) const {
     const Keys keys = {Clip(queries[0].begin) / kPageSize * kPageSize, Clip(queries[kRows - 1].end)};
     if (keys.end <= keys.begin) return;
     alignas(kCacheLine) Scores scores[kRows];
-    Score<kIsFirst, kRows>(queries, keys, scores);
+    Score<kFetches, kRows>(queries, keys, scores);
     Mask(queries, kRows, keys, scores);
     float scales[kRows];
     Softmax<kRows>(keys, scores, partials, scales);
@@ -55,9 +55,9 @@ class Span {
     if constexpr (kIsInteger) {
       alignas(kCacheLine) Element rounded[kRows][kSpan + kMostPanels * kPageSize];
       for (int r = 0; r < kRows; ++r) RoundWeights(scores[r], keys, scales[r], rounded[r]);
-      SumValues<kIsFirst, kRows>(rounded, scales, keys, partials);
+      SumValues<kFetches, kRows>(rounded, scales, keys, partials);
     } else {
-      SumValues<kIsFirst, kRows>(scores, nullptr, keys, partials);
+      SumValues<kFetches, kRows>(scores, nullptr, keys, partials);
     }
   }
 
