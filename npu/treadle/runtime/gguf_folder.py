@@ -15,6 +15,8 @@ from treadle.config.json_file import Config
 from treadle.config.pooling import pooling_files
 from treadle.text.gguf_vocabulary import tokenizer_files, unused_sampling
 from treadle.weights.gguf.header import Header
+from treadle_common import atomic
+from treadle_common.errors import UserError
 
 _VERSION = 2
 """Raise it whenever the same keys would give other tokenizer files."""
@@ -31,7 +33,7 @@ def small_files(header: Header, config: Config) -> Path:
         return cache / name
     pooling = pooling_files(config.text("pooling_mode")) if "pooling_mode" in config else {}
     files = tokenizer_files(header.keys) | pooling | {"config.json": config_text}
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, UserError):
         return _write(files, cache / name)
     scratch = Path(tempfile.mkdtemp(prefix="treadle-"))
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)
@@ -42,7 +44,6 @@ def _write(files: dict[str, str], folder: Path) -> Path:
     """Other ranks may be writing the same. Each file appears whole, and the last says that all are there."""
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        partial = folder / f".{os.urandom(8).hex()}"
-        partial.write_text(text)
-        partial.replace(folder / name)
+        with atomic.replacing(folder / name) as partial:
+            partial.write_text(text)
     return folder

@@ -165,12 +165,16 @@ def _open_gguf(name: str, file: Path, vocab_file: PathLike | None, random_weight
     )
     tensors, vocab_file = RandomTensors() if random_weights else own, None if vocab_file is None else Path(vocab_file)
     folder = small_files(header, own.config)
-    return Source(name, folder, vocab_file, _spec(folder, own.config), None, tensors, own.dtype("matrices"), False)
+    spec = _with_pooling(spec, folder, own.config)
+    return Source(name, folder, vocab_file, spec, None, tensors, own.dtype("matrices"), False)
 
 
 def _spec(folder: Path, config: Config) -> Spec:
-    """With the pooling that the files of sentence-transformers give to an encoder, or to Qwen3."""
-    spec = read_spec(config)
+    return _with_pooling(read_spec(config), folder, config)
+
+
+def _with_pooling(spec: Spec, folder: Path, config: Config) -> Spec:
+    """That which the files of sentence-transformers give to an encoder, or to Qwen3."""
     if not (spec.pooling or (model_type(config) == "qwen3" and has_pooling(folder))):
         return spec
     classifier = spec.pooling.classifier if spec.pooling else None

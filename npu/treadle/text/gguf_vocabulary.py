@@ -83,9 +83,9 @@ def tokenizer_files(keys: Config) -> dict[str, str]:
         tokens = list(map(_as_word_piece, tokens, kinds))
     ids = {token: index for index, token in enumerate(tokens)}
     stated = {
-        role: keys.size(key, least=0, most=len(tokens) - 1)
+        role: _token_id(keys, tokens, role)
         for role in ("bos", "eos", "eot", "eom", "unknown", "padding")
-        if (key := f"tokenizer.ggml.{role}_token_id") in keys
+        if f"tokenizer.ggml.{role}_token_id" in keys
     }
     ends = {stated[role] for role in ("eos", "eot", "eom") if role in stated} | _spelt_ends(ids, kinds)
     if model == "gpt2":
@@ -191,7 +191,7 @@ def _scores(keys: Config, tokens: list[str]) -> list[float]:
     return scores
 
 
-def _token_id(keys: Config, tokens: list[str], role: str, usual: int) -> int:
+def _token_id(keys: Config, tokens: list[str], role: str, usual: int | None = None) -> int:
     return keys.size(f"tokenizer.ggml.{role}_token_id", usual, least=0, most=len(tokens) - 1)
 
 
